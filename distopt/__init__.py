@@ -1,0 +1,1 @@
+"""Train neural networks with populations of search agents on Ray."""

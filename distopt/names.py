@@ -1,0 +1,38 @@
+"""Turning what users type into objects: names from a table, and `module:attribute`."""
+
+import difflib
+import importlib
+import os
+import re
+import sys
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any
+
+from distopt.errors import InputError
+
+_REFERENCE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a misspelt name: the nearest known one, or else all of them."""
+    known = list(known)
+    near = difflib.get_close_matches(name.lower(), known, n=1)
+    hint = f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(known)}."
+    return InputError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def is_reference(text: object) -> bool:
+    """Whether `text` has the form `module:attribute`."""
+    return isinstance(text, str) and _REFERENCE.fullmatch(text) is not None
+
+
+def import_reference(reference: str) -> Any:
+    """The object that `module:attribute` names. The current folder is searched too."""
+    module, attribute = reference.split(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return attrgetter(attribute)(importlib.import_module(module))
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"Cannot import {reference!r}: {error}.") from error

@@ -1,0 +1,1 @@
+"""The verbs that algorithms speak, the rows that actors hold, and random streams."""

@@ -1,0 +1,65 @@
+"""What a run says about each generation."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass
+class Moves:
+    """How many candidates one kind of move proposed, and how many beat what they came from."""
+
+    tried: int = 0
+    improved: int = 0
+
+
+@dataclass
+class Handover:
+    """One turn of the refiner. The losses are those of a fixed probe batch."""
+
+    steps: int
+    before: float
+    after: float
+
+
+@dataclass
+class Report:
+    """One generation. Callbacks receive it, and it is a line of `metrics.jsonl`.
+
+    Counts and `seconds` are totals so far. Losses have the user's sign: with `maximize`, the best
+    is the largest. A figure that was not measured in this generation is None or empty.
+    """
+
+    generation: int
+    evaluations: int
+    gradient_steps: int
+    seconds: float
+    progress: float
+    """The share of the budget that is spent, from 0 to 1."""
+    best: float | None = None
+    median: float | None = None
+    worst: float | None = None
+    """Best, median and worst finite loss among the agents, on this generation's batch."""
+    block: str | None = None
+    """The layer that was searched."""
+    step: float | None = None
+    diversity: float | None = None
+    """The agents' root-mean-square distance from their centre, per coordinate."""
+    exploration: Moves = field(default_factory=Moves)
+    intensification: Moves = field(default_factory=Moves)
+    validation: dict[str, float] = field(default_factory=dict)
+    """`loss`, `accuracy` where it applies, and the user's metrics."""
+    handover: Handover | None = None
+    actor_seconds: list[float] = field(default_factory=list)
+    """How long each actor worked in this generation."""
+    extra: dict[str, float] = field(default_factory=dict)
+    """What the algorithm logs of itself, such as a temperature."""
+
+
+@dataclass
+class Portrait:
+    """Occasional arrays for TensorBoard."""
+
+    histograms: dict[str, np.ndarray] = field(default_factory=dict)
+    images: dict[str, np.ndarray] = field(default_factory=dict)
+    """Stacks of small pictures, `[count, channels, height, width]`, in any range of values."""
