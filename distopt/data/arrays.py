@@ -1,0 +1,48 @@
+"""Examples held in memory."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from distopt.data.batch import Batch, map_inputs, parts
+from distopt.data.source import IndexedSource
+
+
+def model_input(part: np.ndarray | torch.Tensor) -> torch.Tensor:
+    """Stored values as the model gets them: bytes become floats from 0 to 1."""
+    tensor = torch.as_tensor(part)
+    return tensor.float().div_(255) if tensor.dtype == torch.uint8 else tensor
+
+
+class ArraySource(IndexedSource):
+    """NumPy arrays, which Ray shares between actors without a copy, or tensors on a GPU."""
+
+    def __init__(self, inputs: Any, targets: Any) -> None:
+        self.inputs, self.targets = inputs, targets
+        self.size = len(targets)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in [*parts(self.inputs), self.targets])
+
+    def take(self, rows: np.ndarray, key: tuple[int, ...] = ()) -> Batch:
+        chosen = self.subset(rows)
+        return Batch(map_inputs(model_input, chosen.inputs), torch.as_tensor(chosen.targets))
+
+    def subset(self, rows: np.ndarray) -> "ArraySource":
+        index = rows if self.device.type == "cpu" else torch.tensor(rows, device=self.device)
+        chosen = ArraySource(map_inputs(lambda part: part[index], self.inputs), self.targets[index])
+        chosen.device = self.device
+        return chosen
+
+    def to(self, device: torch.device | str) -> Self:
+        moved = super().to(device)
+
+        def move(part: Any) -> Any:
+            if isinstance(part, np.ndarray):
+                return part if moved.device.type == "cpu" else torch.tensor(part, device=device)
+            return part.cpu().numpy() if moved.device.type == "cpu" else part.to(device)
+
+        moved.inputs, moved.targets = map_inputs(move, self.inputs), move(self.targets)
+        return moved

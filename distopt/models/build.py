@@ -1,0 +1,51 @@
+"""From whatever the user gave as a model to a module of the run's own."""
+
+import copy
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+
+from distopt.data import Schema
+from distopt.data.seeding import Generators
+from distopt.errors import InputError
+from distopt.models.builtin import build_named
+from distopt.names import import_reference, is_reference
+
+
+def build_model(spec: Any, schema: Schema, seed: int) -> nn.Module:
+    """A new module from a module (copied), a factory, `"module:attribute"` or a name."""
+    if is_reference(spec):
+        spec = import_reference(spec)
+    if isinstance(spec, nn.Module):
+        return _copy(spec)
+    with Generators(seed).active():
+        return build_named(spec, schema) if isinstance(spec, str) else _call(spec)
+
+
+def _copy(model: nn.Module) -> nn.Module:
+    # Results of a forward pass that a module keeps (as `weight_norm` does) refuse `deepcopy`.
+    results = {
+        id(value): value.detach().clone()
+        for module in model.modules()
+        for value in [*vars(module).values(), *module.buffers(recurse=False)]
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    try:
+        return copy.deepcopy(model, results)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"The model cannot be copied, which every agent needs: {error}") from error
+
+
+def _call(factory: Any) -> nn.Module:
+    try:
+        inspect.signature(factory).bind()
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            "The model must be an nn.Module, a function or class that makes one without "
+            f"arguments, a name or 'module:attribute': {error}."
+        ) from error
+    model = factory()
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model's factory gave a {type(model).__name__}, not an nn.Module.")
+    return _copy(model)  # A factory may hand out a module that the caller still holds.
