@@ -1,0 +1,319 @@
+"""What a network's outputs are worth: the named objectives, and the user's own function."""
+
+import copy
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from distopt.errors import InputError
+from distopt.names import import_reference, is_reference, unknown
+from distopt.problems import measures
+
+_TILE = 320_000  # outputs that a CPU scores at once; more would leave its cache
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """A figure computed from a whole batch's outputs and targets. Values have the user's sign."""
+
+    name: str
+    maximize: bool
+    smooth: bool | None
+    """Whether it has a gradient. None for a user's function that has not been `checked`."""
+
+    def stack(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """`[n, B, ...]` to `[n]`: each candidate's value, NaN if an output is not finite."""
+        size = len(outputs)
+        if outputs.is_cpu:
+            size = _TILE // max(1, math.prod(outputs.shape[1:]))
+        dtype = torch.promote_types(outputs.dtype, torch.float32)
+        tiles = outputs.split(max(1, size))
+        return torch.cat([self._values(tile.to(dtype), targets) for tile in tiles])
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """`[B, ...]` to a scalar, which is differentiable if the objective is smooth."""
+        return self.stack(outputs[None], targets)[0]
+
+    def checked(self, outputs: Tensor, targets: Tensor) -> "Objective":
+        """The objective to use from now on, or an `InputError` if it cannot take this batch."""
+        for what, value in (("model's outputs", outputs), ("targets", targets)):
+            if not isinstance(value, Tensor) or value.ndim == 0:
+                found = "a single number" if isinstance(value, Tensor) else type(value).__name__
+                raise InputError(f"The {what} must be a tensor with a row an example, not {found}.")
+        if len(outputs) != len(targets):
+            raise self._misfit(outputs, targets, "Both need one row an example.")
+        dtype = torch.promote_types(outputs.dtype, torch.float32)
+        return self._adapted(outputs.detach().to(dtype), targets)
+
+    def _values(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _adapted(self, outputs: Tensor, targets: Tensor) -> "Objective":
+        raise NotImplementedError
+
+    def _misfit(self, outputs: Tensor, targets: Tensor, reason: str) -> InputError:
+        kind = str(targets.dtype).removeprefix("torch.")
+        return InputError(
+            f"{self.name!r} cannot score outputs of shape {list(outputs.shape)} against {kind} "
+            f"targets of shape {list(targets.shape)}. {reason}"
+        )
+
+
+def _poison(outputs: Tensor) -> Tensor:
+    """`[n]`: NaN for a candidate with an output that is not finite, else 0."""
+    return outputs.detach().sum(tuple(range(1, outputs.ndim))) * 0
+
+
+@dataclass(frozen=True, eq=False)
+class _Named(Objective):
+    measure: Callable[[Tensor, Tensor], Tensor]
+    objection: Callable[[Tensor, Tensor], str | None]
+
+    def _values(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.measure(outputs, targets) + _poison(outputs)
+
+    def _adapted(self, outputs: Tensor, targets: Tensor) -> Objective:
+        if reason := self.objection(outputs, targets):
+            raise self._misfit(outputs, targets, reason)
+        return self
+
+
+class CostMatrix(_Named):
+    """The mean cost of the predictions, where `matrix[true][predicted]` is the cost of one."""
+
+    def __init__(self, matrix: Any) -> None:
+        wanted = "A cost matrix is a square table of finite numbers, costs[true][predicted]"
+        try:
+            costs = torch.as_tensor(matrix, dtype=torch.float32, device="cpu").detach().clone()
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"{wanted}: {error}.") from error
+        if costs.ndim != 2 or not 1 < len(costs) == costs.shape[1] or not costs.isfinite().all():
+            raise InputError(f"{wanted}, with a row a class. Its shape is {list(costs.shape)}.")
+        measure = measures.MeanCost(costs)
+        super().__init__("cost", False, False, measure, measure.objection)
+
+
+@dataclass(frozen=True, eq=False)
+class _Function(Objective):
+    """The user's function. It only ever sees copies, so it may write to its arguments."""
+
+    function: Callable[..., Any]
+    targets_first: bool = False
+    arrays: bool = False
+    on_host: bool = False
+    vectorised: bool = False
+
+    def _values(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        poison = _poison(outputs)
+        if self.on_host:
+            outputs, targets = outputs.cpu(), targets.cpu()
+        if self.smooth is False:
+            outputs = outputs.detach()
+        if isinstance(self.function, nn.Module):
+            self.function.to(outputs.device)
+        if self.vectorised and len(outputs) > 1:
+            # Not even a lost candidate may show the function what it was never checked on.
+            clean = outputs.nan_to_num(0, 0, 0)
+            values = torch.vmap(self._scalar, in_dims=(0, None))(clean, targets)
+        else:
+            lost = outputs.new_tensor(math.nan)
+            values = torch.stack(
+                [
+                    self._scalar(row, targets).to(lost) if mark == 0 else lost
+                    for row, mark in zip(outputs, poison.tolist(), strict=True)
+                ]
+            )
+        return values.to(poison) + poison
+
+    def _call(self, outputs: Tensor, targets: Tensor) -> Any:
+        pair: list[Any] = [
+            each.clone(memory_format=torch.contiguous_format) for each in (outputs, targets)
+        ]
+        if self.arrays:
+            pair = [each.numpy(force=True) for each in pair]
+        return self.function(*(reversed(pair) if self.targets_first else pair))
+
+    def _scalar(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        value = self._call(outputs, targets)
+        if isinstance(value, int | float | np.generic | np.ndarray):
+            value = torch.tensor(np.asarray(value, dtype=np.float64))
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)[:60]
+            raise InputError(
+                f"{self.name!r} must return one number for the whole batch, such as a mean. "
+                f"It returned {found}."
+            )
+        return value.reshape(())
+
+    def _adapted(self, outputs: Tensor, targets: Tensor) -> Objective:
+        # Trial calls in the wrong form warn of things that the user never did.
+        with warnings.catch_warnings(action="ignore"):
+            form = self._form(outputs, targets)
+            form._scalar(outputs, targets)
+            noise = torch.rand(outputs.shape, generator=torch.Generator().manual_seed(0))
+            pair = torch.stack([outputs.nan_to_num(0, 0, 0), noise.to(outputs)])
+            if form._broadcasts(pair[1], targets):
+                reason = "It compares every output with every target: give both the same shape."
+                raise self._misfit(outputs, targets, reason)
+            smooth = any(form._has_gradient(each, targets) for each in pair)
+            return replace(form, smooth=smooth, vectorised=form._vectorises(pair, targets))
+
+    def _form(self, outputs: Tensor, targets: Tensor) -> "_Function":
+        """Tensors if the function answers with one; else arrays, if it takes them."""
+        working, failures = None, {}
+        for kind, arrays in (("tensors", False), ("arrays", True)):
+            form = replace(self, arrays=arrays, on_host=True, vectorised=False)
+            try:
+                value = form._call(outputs, targets)
+            except Exception as error:
+                failures[kind] = error
+                continue
+            if isinstance(value, Tensor) and not arrays:
+                return replace(form, on_host=False)
+            working = form
+        if working:
+            return working
+        reason = " ".join(
+            f"Given {kind}, it raised {type(error).__name__}: {str(error).rstrip('.')}."
+            for kind, error in failures.items()
+        )
+        if self.targets_first:
+            reason += (
+                " If it takes predicted labels, use "
+                f"lambda outputs, targets: {self.name}(targets, outputs.argmax(1))."
+            )
+        raise self._misfit(outputs, targets, reason) from failures["tensors"]
+
+    def _broadcasts(self, outputs: Tensor, targets: Tensor) -> bool:
+        """Whether the targets' order matters only once an axis of length 1 is added or dropped."""
+        if outputs.shape == targets.shape:
+            return False
+        if outputs.numel() == targets.numel():
+            outputs, aligned = targets.to(outputs).reshape_as(outputs), targets.reshape_as(outputs)
+        else:
+            aligned = targets.squeeze(-1)
+        shuffles = torch.Generator().manual_seed(0)
+        orders = [torch.randperm(len(targets), generator=shuffles) for _ in range(4)]
+
+        def order_matters(given: Tensor) -> bool:
+            value = float(self._scalar(outputs, given))
+            others = (float(self._scalar(outputs, given[order])) for order in orders)
+            return any(not math.isclose(value, other, rel_tol=1e-4) for other in others)
+
+        with suppress(Exception):
+            return aligned.ndim != targets.ndim and (
+                not order_matters(targets) and order_matters(aligned)
+            )
+        return False
+
+    def _has_gradient(self, outputs: Tensor, targets: Tensor) -> bool:
+        with suppress(Exception), torch.inference_mode(False), torch.enable_grad():
+            leaf = outputs.clone().requires_grad_()
+            return bool(torch.autograd.grad(self._scalar(leaf, targets), leaf)[0].any())
+        return False
+
+    def _vectorises(self, pair: Tensor, targets: Tensor) -> bool:
+        with suppress(Exception):
+            together = replace(self, vectorised=True)._values(pair, targets)
+            alone = self._values(pair, targets)
+            return not self.on_host and torch.allclose(together, alone, rtol=1e-4, equal_nan=True)
+        return False
+
+
+_NAMED = {
+    name: _Named(name, maximize, not maximize, measure, objection)
+    for name, maximize, measure, objection in (
+        ("cross-entropy", False, measures.cross_entropy, measures.needs_distribution),
+        ("binary-cross-entropy", False, measures.binary_cross_entropy, measures.needs_bits),
+        ("squared-error", False, measures.squared_error, measures.needs_values),
+        ("absolute-error", False, measures.absolute_error, measures.needs_values),
+        ("root-error", False, measures.root_error, measures.needs_values),
+        ("accuracy", True, measures.accuracy, measures.needs_labels),
+        ("macro-f1", True, measures.macro_f1, measures.needs_labels),
+        ("balanced-accuracy", True, measures.balanced_accuracy, measures.needs_labels),
+        ("worst-class-recall", True, measures.worst_class_recall, measures.needs_labels),
+    )
+}
+NAMES = (*_NAMED, "cost")
+
+
+def resolve_objective(spec: Any, maximize: bool | None = None, costs: Any = None) -> Objective:
+    """The objective for a name, `module:attribute`, or a function `f(outputs, targets)`.
+
+    `costs` is the matrix that the name `cost` needs.
+    """
+    if is_reference(spec):
+        spec = import_reference(spec)
+    elif isinstance(spec, str):
+        if spec not in NAMES:
+            raise unknown("objective", spec, NAMES)
+        if spec == "cost" and costs is None:
+            raise InputError("The objective 'cost' needs a matrix: set costs[true][predicted].")
+        spec = CostMatrix(costs) if spec == "cost" else _NAMED[spec]
+    if not isinstance(spec, Objective):
+        return _wrap(spec, bool(maximize))
+    if maximize is not None and maximize != spec.maximize:
+        better = "higher" if spec.maximize else "lower"
+        raise InputError(
+            f"maximize={maximize} contradicts {spec.name!r}: {better} is better. Leave it out."
+        )
+    return spec
+
+
+def _wrap(function: Any, maximize: bool) -> Objective:
+    if isinstance(function, type):
+        try:
+            function = function()
+        except TypeError as error:
+            raise InputError(f"Give an instance of {function.__name__}: {error}.") from error
+    if not callable(function):
+        raise InputError(
+            f"An objective is a name or a function f(outputs, targets), not {repr(function)[:60]}."
+        )
+    if isinstance(function, nn.Module):
+        function = copy.deepcopy(function).requires_grad_(False)  # it follows the outputs' device
+    named = getattr(function, "func", function)  # sees through functools.partial
+    name = getattr(named, "__name__", type(named).__name__).strip("<>")
+    targets_first = False
+    with suppress(TypeError, ValueError):  # built-in functions have no signature
+        # scikit-learn's order, which would silently give another figure for r2_score and its like.
+        targets_first = list(inspect.signature(function).parameters)[:1] == ["y_true"]
+    return _Function(name, maximize, None, function, targets_first)
+
+
+def class_report(
+    outputs: Tensor, targets: Tensor, classes: Sequence[str] | None = None
+) -> dict[str, Any]:
+    """Per-class figures and `confusion[true][predicted]`, as plain lists and numbers.
+
+    `classes` holds, for each class, its `name`, `precision`, `recall`, `f1` and `support`.
+    A ratio of nothing is 0.
+    """
+    _NAMED["accuracy"].checked(outputs, targets)
+    if not outputs.isfinite().all():
+        raise InputError("The model's outputs are not all finite, so it predicts no class.")
+    predicted, labels, count = measures.predictions(outputs[None].double(), targets)
+    if classes is not None and len(classes) > count:
+        raise InputError(f"The data has {len(classes)} classes, but the model has only {count}.")
+    names = [*(classes or ()), *range(len(classes or ()), count)]
+    confusion = (labels * count + predicted[0]).bincount(minlength=count**2).view(count, count)
+    counts = (confusion.diagonal().tolist(), confusion.sum(0).tolist(), confusion.sum(1).tolist())
+    rows = [
+        {
+            "name": str(name),
+            "precision": hits / max(claimed, 1),
+            "recall": hits / max(support, 1),
+            "f1": 2 * hits / max(claimed + support, 1),
+            "support": support,
+        }
+        for name, hits, claimed, support in zip(names, *counts, strict=True)
+    ]
+    return {"classes": rows, "confusion": confusion.tolist()}
