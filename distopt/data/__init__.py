@@ -2,8 +2,18 @@
 
 from distopt.data.batch import Batch
 from distopt.data.builtin import DATA_NAMES
+from distopt.data.inputs import load_inputs
 from distopt.data.load import Data, load_data, load_examples
 from distopt.data.schema import Schema
 from distopt.data.source import Source
 
-__all__ = ["DATA_NAMES", "Batch", "Data", "Schema", "Source", "load_data", "load_examples"]
+__all__ = [
+    "DATA_NAMES",
+    "Batch",
+    "Data",
+    "Schema",
+    "Source",
+    "load_data",
+    "load_examples",
+    "load_inputs",
+]

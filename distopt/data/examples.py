@@ -1,7 +1,7 @@
 """Examples as a reader found them, before classes are numbered and columns are scaled."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,14 @@ class Request:
     schema: Schema | None = None
     labelled: bool = True
     label: str | None = None
+    image_shape: tuple[int, int, int] | None = None
+
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        """The keys under which to look for labels. A table's label column binds only tables."""
+        if not self.label:
+            return LABEL_NAMES
+        return (self.label, *LABEL_NAMES) if self.schema and self.schema.columns else (self.label,)
 
 
 @dataclass(frozen=True)
@@ -42,14 +50,22 @@ class Examples:
     ragged: bool = False
     """Whether the inputs' shape may change from batch to batch."""
     share: float = HELD_OUT_SHARE
+    val: Callable[[Request], "Examples"] | None = None
     test: Callable[[Request], "Examples"] | None = None
-    """Reads the data's own test split."""
+    """These two read the data's own splits."""
+    origins: Sequence[str] | None = None
+    """Where each example came from: a file, or a file and a line."""
 
-    def named(self) -> "Examples":
-        """The same examples with each label replaced by its name."""
-        if self.names is None or self.labels is None:
-            return self
-        return replace(self, labels=np.array(self.names)[self.labels], names=None)
+
+def take_rows(examples: Examples, rows: np.ndarray | slice) -> Examples:
+    """Some of the examples that are at hand."""
+    labels = None if examples.labels is None else examples.labels[rows]
+    return Examples(map_inputs(lambda part: part[rows], examples.inputs), labels)
+
+
+def example_bytes(examples: Examples) -> int:
+    """The memory that one example's inputs take."""
+    return max(1, sum(part[:1].nbytes for part in parts(examples.inputs)))
 
 
 def as_array(values: Any) -> np.ndarray:
@@ -94,6 +110,8 @@ def as_float32(values: np.ndarray, what: str) -> np.ndarray:
 def _stored(values: Any) -> np.ndarray:
     """One input as it is kept: float32, uint8 `[n, c, h, w]` images, int64 or bool."""
     array = as_array(values)
+    if array.dtype.kind == "O":  # As from a table whose columns have several types.
+        array = as_array(array.tolist())
     if array.dtype.kind not in "fiub" or array.ndim == 0:
         raise InputError(
             f"Inputs must be arrays of numbers with one row an example, not {array.dtype} "
@@ -106,20 +124,23 @@ def _stored(values: Any) -> np.ndarray:
     return np.ascontiguousarray(array, dtype=bool if array.dtype == bool else np.int64)
 
 
-def from_arrays(inputs: Any, labels: Any, **details: Any) -> Examples:
-    """Checked examples from an array, a tuple or a dict of arrays, and their labels or None."""
-    if isinstance(inputs, Mapping):
-        inputs = dict(inputs)
-    inputs = map_inputs(_stored, inputs)
+def check_counts(inputs: Any, labels: np.ndarray | None) -> int:
+    """The number of examples, on which all the inputs and the labels must agree."""
     counts = [len(part) for part in parts(inputs)]
     if not any(counts):
         raise InputError("The data set is empty.")
     if len(set(counts)) > 1:
         raise InputError(f"The inputs hold different numbers of examples: {counts}.")
-    if labels is not None:
-        labels = np.atleast_1d(as_array(labels))
-        if len(labels) != counts[0]:
-            raise InputError(f"There are {counts[0]} inputs but {len(labels)} targets.")
+    if labels is not None and len(labels) != counts[0]:
+        raise InputError(f"There are {counts[0]} inputs but {len(labels)} targets.")
+    return counts[0]
+
+
+def from_arrays(inputs: Any, labels: Any, **details: Any) -> Examples:
+    """Checked examples from an array, a tuple or a dict of arrays, and their labels or None."""
+    inputs = map_inputs(_stored, dict(inputs) if isinstance(inputs, Mapping) else inputs)
+    labels = None if labels is None else np.atleast_1d(as_array(labels))
+    check_counts(inputs, labels)
     return Examples(inputs, labels, **details)
 
 

@@ -30,6 +30,8 @@ def _tidy(labels: np.ndarray) -> np.ndarray:
 def _distinct(labels: np.ndarray) -> tuple[list[str], np.ndarray]:
     """The different labels as text, and each example's place among them."""
     labels = _tidy(labels)
+    if labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all():
+        labels = labels.argmax(axis=1)  # one-hot
     if not _could_be_classes(labels):
         raise InputError(
             "Classification needs one whole number or one text an example, but the targets have "
@@ -45,6 +47,11 @@ def _could_be_classes(labels: np.ndarray) -> bool:
 
 def _listed(names: Sequence[str]) -> str:
     return ", ".join(names if len(names) <= 12 else [*names[:8], "...", *names[-2:]])
+
+
+def is_numbered(names: Sequence[str]) -> bool:
+    """Whether every name is a whole number."""
+    return all(_INTEGER.fullmatch(name) for name in names)
 
 
 def infer_task(labels: np.ndarray, outputs: int | None) -> Task:
@@ -74,7 +81,7 @@ def find_classes(
     `names` belong to the labels 0, 1, 2... Unless `complete`, other labels may follow.
     """
     found = sorted({name for labels in label_sets for name in _distinct(labels)[0]})
-    numbered = all(_INTEGER.fullmatch(name) for name in found)
+    numbered = is_numbered(found)
     if numbered:
         found.sort(key=int)
     if names:
@@ -84,6 +91,7 @@ def find_classes(
         if int(found[-1]) < width <= MOST_CLASSES:
             spelt = {int(name): name for name in found}
             return tuple(spelt.get(number, str(number)) for number in range(width))
+    # An incomplete look at the labels cannot lead to a wrong one: `encode` refuses the unknown.
     if outputs is None or outputs == len(found):
         return tuple(found)
     if not numbered and outputs > len(found):

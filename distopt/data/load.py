@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from distopt.data.arrays import ArraySource
-from distopt.data.batch import Batch, map_inputs, parts
-from distopt.data.examples import Examples, Request
-from distopt.data.labels import encode, find_classes, infer_task
+from distopt.data.batch import Batch, parts
+from distopt.data.examples import Examples, Request, take_rows
+from distopt.data.labels import find_classes, infer_task
+from distopt.data.prepare import to_batch, to_source
 from distopt.data.read import read
 from distopt.data.schema import Schema, Task
 from distopt.data.source import Source, held_out
@@ -42,34 +42,44 @@ def load_data(
     label: str | None = None,
     outputs: Outputs = None,
     task: Task | None = None,
+    image_shape: tuple[int, int, int] | None = None,
 ) -> Data:
     """Read and check the data. Without `val`, a seeded share of `data` is held out.
 
     `schema` imposes an earlier run's classes and preprocessing. `label` names a table's label
     column or a dict's label key. `outputs` is the model's width, or finds it from a batch whose
     targets are zeros. `task` settles whether whole numbers are classes or quantities.
+    `image_shape` is the channels, height and width to which image files are brought.
     """
     labelled = labelled and (schema.task if schema else task) != "unlabelled"
-    request = Request(schema, labelled, label or (schema.label if schema else None))
+    request = Request(schema, labelled, label or (schema.label if schema else None), image_shape)
     examples = read(data, request)
-    described = schema or _describe_inputs(examples, request, seed if val is None else None)
+    splits = val is None and examples.val is None
+    described = schema or _describe_inputs(examples, request, seed if splits else None)
     request = replace(request, schema=described, label=examples.label or request.label)
-    given = None if val is None else read(val, request)
+    val_examples = _read_split(val, examples.val, request)
     if schema is None and labelled:
-        described = _describe_targets(described, examples, given, outputs, task)
+        described = _describe_targets(described, examples, val_examples, outputs, task)
 
     train = to_source(examples, described)
     fingerprint = _fingerprint(examples, train)
-    if given:
-        validation = to_source(given, described)
+    if val_examples:
+        validation = to_source(val_examples, described)
     elif train.size == 1:
         raise InputError("The data set has one example, so none can be held out. Give `val`.")
     else:
         train, validation = train.split(seed, examples.share)
-    tests = read(test, request) if test is not None else examples.test and examples.test(request)
-    return Data(
-        train, validation, to_source(tests, described) if tests else None, described, fingerprint
-    )
+    test_examples = _read_split(test, examples.test, replace(request, schema=described))
+    tests = to_source(test_examples, described) if test_examples else None
+    return Data(train, validation, tests, described, fingerprint)
+
+
+def _read_split(
+    given: Any, own: Callable[[Request], Examples] | None, request: Request
+) -> Examples | None:
+    if given is not None:
+        return read(given, request)
+    return own(request) if own else None
 
 
 def load_examples(data: Any, schema: Schema) -> Source:
@@ -79,44 +89,13 @@ def load_examples(data: Any, schema: Schema) -> Source:
     return to_source(examples.test(request) if examples.test else examples, schema)
 
 
-def to_source(examples: Examples, schema: Schema) -> Source:
-    """`examples` with the schema's preprocessing and class numbers."""
-    if examples.names and schema.classes and set(examples.names) & set(schema.classes):
-        # The same classes may be numbered differently here, so their names decide.
-        examples = examples.named()
-    if examples.lazy:
-        if examples.labels is not None:
-            encode(examples.labels, len(examples.labels), schema)
-        if not examples.ragged:
-            _fit_shape(examples.inputs, schema)
-        return examples.lazy(schema)
-    inputs = examples.inputs
-    if examples.columns and schema.mean and schema.std:
-        inputs = ((inputs - np.array(schema.mean)) / np.array(schema.std)).astype(np.float32)
-    inputs = _fit_shape(inputs, schema)
-    return ArraySource(inputs, encode(examples.labels, len(parts(inputs)[0]), schema))
-
-
-def _fit_shape(inputs: Any, schema: Schema) -> Any:
-    if schema.input_shape is None:
-        return inputs
-    if not isinstance(inputs, np.ndarray):
-        raise InputError("The model was given one input an example, but this data has several.")
-    shape, expected = inputs.shape[1:], schema.input_shape
-    if shape == expected:
-        return inputs
-    if (1, *shape) == expected or shape == (1, *expected):
-        return inputs.reshape(-1, *expected)
-    if schema.scaling == "integer" and len(shape) == len(expected):
-        return inputs  # Sequences of tokens may have any length.
-    raise InputError(f"Each example has shape {shape}, but the training data's have {expected}.")
-
-
 def _describe_inputs(examples: Examples, request: Request, split_seed: int | None) -> Schema:
     inputs = examples.inputs
     fields: dict[str, Any] = {"task": "unlabelled", "label": examples.label or request.label}
     if isinstance(inputs, np.ndarray):
         fields["scaling"] = _SCALINGS.get(inputs.dtype.name, "none")
+        if fields["scaling"] == "none" and inputs.size and inputs.min() >= 0 and inputs.max() <= 1:
+            fields["scaling"] = "unit"
         if not examples.ragged:
             fields["input_shape"] = inputs.shape[1:]
     if examples.columns:
@@ -133,9 +112,9 @@ def _describe_targets(
 ) -> Schema:
     assert train.labels is not None
     if callable(outputs):
-        first = replace(train, inputs=map_inputs(lambda part: part[:8], train.inputs))
-        source = to_source(replace(first, labels=None, lazy=None), schema)
-        outputs = outputs(next(source.chunks(8)))
+        outputs = outputs(
+            to_batch(replace(take_rows(train, slice(8)), columns=train.columns), schema)
+        )
     if (task or infer_task(train.labels, outputs)) == "regression":
         width = train.labels.size // len(train.labels)
         return schema.model_copy(update={"task": "regression", "outputs": width})

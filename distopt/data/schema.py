@@ -19,8 +19,9 @@ class Schema(BaseModel):
     """Of one example; None for several inputs. Image files are brought to this shape."""
     outputs: int = 0
     """The number of classes, or the width of a target."""
-    scaling: Literal["none", "integer", "1/255", "standardise"] = "none"
-    """What became of the training inputs. "integer" ones, such as token ids, stay int64."""
+    scaling: Literal["none", "unit", "integer", "1/255", "standardise"] = "none"
+    """What became of the training inputs. "unit" ones were floats from 0 to 1 already;
+    "integer" ones, such as token ids, stay int64."""
     label: str | None = None
     """A table's label column."""
     columns: tuple[str, ...] | None = None

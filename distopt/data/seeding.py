@@ -32,8 +32,11 @@ class Generators:
         )
 
     @contextmanager
-    def active(self) -> Iterator[None]:
-        """Stand in for the global generators, going on from the last time."""
+    def active(self, needed: bool = True) -> Iterator[None]:
+        """If `needed`, stand in for the global generators, going on from the last time."""
+        if not needed:
+            yield
+            return
         outer = _swap(self._states)
         try:
             yield

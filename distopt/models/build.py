@@ -24,15 +24,16 @@ def build_model(spec: Any, schema: Schema, seed: int) -> nn.Module:
 
 
 def _copy(model: nn.Module) -> nn.Module:
-    # Results of a forward pass that a module keeps (as `weight_norm` does) refuse `deepcopy`.
-    results = {
-        id(value): value.detach().clone()
-        for module in model.modules()
-        for value in [*vars(module).values(), *module.buffers(recurse=False)]
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
+    # `deepcopy` refuses lazy buffers, and results of a forward pass that a module has kept.
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        for value in [*vars(module).values(), *module.buffers(recurse=False)]:
+            if isinstance(value, nn.UninitializedBuffer):
+                copies[id(value)] = nn.UninitializedBuffer(device=value.device, dtype=value.dtype)
+            elif isinstance(value, Tensor) and not value.is_leaf:
+                copies[id(value)] = value.detach().clone()
     try:
-        return copy.deepcopy(model, results)
+        return copy.deepcopy(model, copies)
     except (TypeError, RuntimeError) as error:
         raise InputError(f"The model cannot be copied, which every agent needs: {error}") from error
 

@@ -1,0 +1,128 @@
+"""Map-style torch data sets: read once where that changes nothing, else batch by batch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Subset
+
+from distopt.data import source
+from distopt.data.batch import map_inputs, parts
+from distopt.data.examples import Examples, as_array, example_bytes
+from distopt.data.items import Collator, same
+from distopt.data.lazy import lazily, probe_rows
+from distopt.data.seeding import Generators
+from distopt.errors import InputError
+
+MOST_SCANNED = 20_000
+"""Examples read to find the classes of data that is not kept in memory."""
+
+
+@dataclass(frozen=True)
+class DatasetFetch:
+    """Reads rows of a data set."""
+
+    dataset: Any
+    collator: Collator
+
+    def __call__(self, rows: np.ndarray) -> Examples:
+        return self.collator(self.items(rows))
+
+    def items(self, rows: np.ndarray) -> list[Any]:
+        return [self._item(row) for row in rows.tolist()]
+
+    def blocks(self, rows: np.ndarray) -> Iterator[Examples]:
+        return (self(rows[start : start + 128]) for start in range(0, len(rows), 128))
+
+    def _item(self, row: int) -> Any:
+        try:
+            return self.dataset[row]
+        except Exception as error:
+            raise InputError(
+                f"Cannot read example {row} of the data set: {type(error).__name__}: {error}"
+            ) from error
+
+
+def read_dataset(dataset: Any, collator: Collator, rows: np.ndarray | None = None) -> Examples:
+    """The examples numbered `rows`, or all."""
+    rows = np.arange(len(dataset)) if rows is None else rows
+    if not len(rows):
+        raise InputError("The data set is empty.")
+    fetch, probed = DatasetFetch(dataset, collator), rows[probe_rows(len(rows))]
+    generators = Generators(0)
+    with generators.active():
+        probe = collator.probe(fetch.items(probed))
+    with Generators(0).active():
+        if not same(probe, fetch(probed)):
+            raise unrepeatable("data set")
+
+    affordable = source.MEMORY_LIMIT // example_bytes(probe)
+    if len(rows) <= affordable and not (generators.used or collator.collate):
+        with generators.active():
+            whole = _read_whole(fetch, rows, probe)
+        if not generators.used:
+            return replace(whole, names=_class_names(dataset, whole.labels))
+
+    if probe.labels is not None:
+        labels = _declared_labels(dataset)
+        if labels is not None and np.array_equal(labels[probed], probe.labels):
+            labels, complete = labels[rows], True
+        else:
+            scanned = source.shuffled(len(rows), 0) < max(min(MOST_SCANNED, affordable), 1000)
+            with generators.active():
+                found = [as_array(block.labels) for block in fetch.blocks(rows[scanned])]
+            labels, complete = np.concatenate(found), bool(scanned.all())
+        names = _class_names(dataset, labels)
+        probe = replace(probe, labels=labels, all_labels=complete, names=names)
+    return lazily(probe, fetch, rows, generators.used)
+
+
+def unrepeatable(what: str) -> InputError:
+    """The error for data that two actors would read differently."""
+    return InputError(
+        f"The {what} gave different examples when read twice, so agents would not see the same "
+        "batch. It must start afresh each time, and draw random numbers from the global "
+        "generators of torch, NumPy or `random`, which are seeded for it."
+    )
+
+
+def _read_whole(fetch: DatasetFetch, rows: np.ndarray, probe: Examples) -> Examples:
+    inputs = map_inputs(lambda p: np.empty((len(rows), *p.shape[1:]), p.dtype), probe.inputs)
+    labels, start = [], 0
+    for block in fetch.blocks(rows):
+        for whole, part in zip(parts(inputs), parts(block.inputs), strict=True):
+            if (part.shape[1:], part.dtype) != (whole.shape[1:], whole.dtype):
+                raise InputError(
+                    f"Example {rows[start]} is {part.dtype} of shape {part.shape[1:]}, but "
+                    f"others are {whole.dtype} of shape {whole.shape[1:]}."
+                )
+            whole[start : start + len(part)] = part
+        start += len(part)
+        labels.append(as_array(block.labels))
+    return Examples(inputs, None if probe.labels is None else np.concatenate(labels))
+
+
+def _declared_labels(dataset: Any) -> np.ndarray | None:
+    """The `targets` that torchvision's data sets list, which saves decoding every image."""
+    if isinstance(dataset, Subset):
+        labels = _declared_labels(dataset.dataset)
+        return None if labels is None else labels[as_array(dataset.indices)]
+    targets = getattr(dataset, "targets", None)
+    if not hasattr(targets, "__len__") or getattr(dataset, "target_transform", None):
+        return None
+    labels = as_array(targets)
+    return labels if labels.shape[:1] == (len(dataset),) else None
+
+
+def _class_names(dataset: Any, labels: np.ndarray | None) -> tuple[str, ...] | None:
+    """torchvision's `classes`, where the labels still count them."""
+    if isinstance(dataset, Subset):
+        return _class_names(dataset.dataset, labels)
+    classes = getattr(dataset, "classes", None)
+    if not isinstance(classes, list | tuple) or getattr(dataset, "target_transform", None):
+        return None
+    names = tuple(map(str, classes))
+    if labels is None or labels.dtype.kind not in "iu":
+        return None
+    return names if np.array_equal(np.unique(labels), np.arange(len(set(names)))) else None

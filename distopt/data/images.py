@@ -1,0 +1,136 @@
+"""Image files, loose or in a folder for each class."""
+
+import unicodedata
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from distopt.data import source
+from distopt.data.examples import Examples, Request
+from distopt.data.lazy import lazily, probe_rows
+from distopt.errors import InputError
+
+# Pillow knows more formats, but opens some of them (EPS) by running them.
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
+SUFFIXES |= {".ppm", ".pgm", ".pbm"}
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+LONGEST_SIDE = 256
+
+
+def visible(folder: Path) -> list[Path]:
+    """What `folder` holds, in order, without what operating systems and editors leave there."""
+    names = (path for path in folder.iterdir() if not path.name.startswith("."))
+    return sorted(path for path in names if path.name not in ("__MACOSX", "@eaDir"))
+
+
+def find_images(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
+    """The image files in `folder` and below."""
+    if (real := folder.resolve()) in above:  # A link that leads in a circle.
+        return []
+    found = []
+    for path in visible(folder):
+        if path.is_dir():
+            found += find_images(path, (*above, real))
+        elif path.suffix.lower() in SUFFIXES:
+            found.append(path)
+    return found
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise InputError(f"Cannot read the image {path}: {error}.") from error
+
+
+def _header(path: str) -> tuple[int, int, int]:
+    """Channels, height and width of the upright image."""
+    with _opened(path) as image:
+        channels = 1 if Image.getmodebase(image.mode) == "L" else 3
+        # A PNG would be decoded just to look for its orientation.
+        turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
+        return channels, *(image.size if turned else image.size[::-1])
+
+
+def _decode(path: str, shape: tuple[int, ...]) -> np.ndarray:
+    """uint8 pixels of `shape`: upright, on white where transparent, stretched to fit."""
+    channels, height, width = shape
+    with _opened(path) as image:
+        image = ImageOps.exif_transpose(image)
+        if image.mode.startswith("I"):  # 16 bits, which `convert` would clip.
+            image = Image.fromarray((np.asarray(image) // 257).clip(0, 255).astype(np.uint8))
+        elif image.mode == "F":
+            raise ValueError("its pixels are floats of no known range; pass them as an array")
+        if image.has_transparency_data and channels != 4:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        image = image.convert(_MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
+def _target_shape(headers: np.ndarray, request: Request) -> tuple[int, ...]:
+    """The model's or the user's shape; else the median size, in colour if any image is."""
+    shape = (request.schema and request.schema.input_shape) or request.image_shape
+    if not shape:
+        sides = np.sort(headers[:, 1:], axis=0)[len(headers) // 2]
+        sides = np.maximum(np.round(sides * min(1, LONGEST_SIDE / sides.max())), 1)
+        return int(headers[:, 0].max()), int(sides[0]), int(sides[1])
+    shape = (1, *shape) if len(shape) == 2 else tuple(shape)
+    if len(shape) != 3 or shape[0] not in _MODES or min(shape) < 1:
+        raise InputError(
+            f"Image files cannot be brought to the shape {shape}. It must be (channels, height, "
+            "width), with 1, 3 or 4 channels."
+        )
+    return shape
+
+
+@dataclass(frozen=True)
+class _Fetch:
+    paths: Sequence[str]
+    labels: np.ndarray | None
+    shape: tuple[int, ...]
+
+    def __call__(self, rows: np.ndarray) -> Examples:
+        pixels = np.empty((len(rows), *self.shape), np.uint8)
+        for place, row in enumerate(rows.tolist()):
+            pixels[place] = _decode(self.paths[row], self.shape)
+        return Examples(pixels, None if self.labels is None else self.labels[rows])
+
+
+def read_images(files: Sequence[Path], labels: np.ndarray | None, request: Request) -> Examples:
+    """The images in `files`, decoded now if they fit in memory."""
+    paths, rows = [str(file.absolute()) for file in files], np.arange(len(files))
+    shape = _target_shape(np.array([_header(path) for path in paths]), request)
+    fetch = _Fetch(paths, labels, shape)
+    if len(paths) * np.prod(shape) <= source.MEMORY_LIMIT:
+        examples = fetch(rows)
+    else:
+        examples = lazily(fetch(probe_rows(len(paths))), fetch, rows)
+    return replace(examples, labels=labels, origins=[str(file) for file in files])
+
+
+def read_image_folder(folder: Path, request: Request) -> Examples:
+    """Images labelled by the name of the subfolder that holds them."""
+    if request.labelled:
+        files = [file for sub in visible(folder) if sub.is_dir() for file in find_images(sub)]
+    else:
+        files = find_images(folder)
+    if not files:
+        raise InputError(
+            f"{folder} holds no data set. Expected IDX files, or a subfolder of images for each "
+            "class, such as cat/1.png and dog/2.jpg."
+        )
+    names = [unicodedata.normalize("NFC", file.relative_to(folder).parts[0]) for file in files]
+    if request.labelled and request.schema is None and len(set(names)) == 1:
+        raise InputError(
+            f"{folder} has images in only one subfolder, {names[0]!r}, and each subfolder is a "
+            "class. Give the folder that holds one subfolder for each class."
+        )
+    return read_images(files, np.array(names) if request.labelled else None, request)

@@ -1,0 +1,65 @@
+"""A DataLoader's data set, `collate_fn` and choice of examples. Its batching is not used."""
+
+import warnings
+from collections.abc import Iterator, Sized
+from functools import partial
+from itertools import chain, islice
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from torch.utils import data
+
+from distopt.data.batch import map_inputs, parts
+from distopt.data.datasets import read_dataset
+from distopt.data.examples import Examples, Request
+from distopt.data.items import Collator, separate
+from distopt.data.seeding import Generators
+from distopt.data.streams import read_stream
+
+_WHOLE_SET = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler)
+
+
+def read_iterable(dataset: Any, collator: Collator) -> Examples:
+    """The examples of an iterable data set."""
+    length = len(dataset) if isinstance(dataset, Sized) else None
+    return read_stream(partial(iter, dataset), collator, length)
+
+
+def read_loader(loader: data.DataLoader, request: Request) -> Examples:
+    """The examples that `loader` would serve."""
+    if loader.batch_sampler is None:
+        return read_stream(partial(_unbatched, loader, request), Collator(request))
+    custom = loader.collate_fn is not data.default_collate
+    collator = Collator(request, loader.collate_fn if custom else None)
+    if isinstance(loader.dataset, data.IterableDataset):
+        return read_iterable(loader.dataset, collator)
+    return read_dataset(loader.dataset, collator, _sampled_rows(loader))
+
+
+def _sampled_rows(loader: Any) -> np.ndarray | None:
+    """The examples that a sampler picks, as `SubsetRandomSampler` does; None for all."""
+    plain = type(loader.batch_sampler) is data.BatchSampler
+    sampler = loader.batch_sampler.sampler if plain else chain.from_iterable(loader.batch_sampler)
+    if isinstance(sampler, data.WeightedRandomSampler):
+        warnings.warn(
+            "The DataLoader's sampling weights are not used: every example is drawn equally "
+            "often. Weight the classes in the loss instead.",
+            stacklevel=2,
+        )
+    if isinstance(sampler, _WHOLE_SET):
+        return None
+    with Generators(0).active():  # A sampler may repeat examples, even for ever.
+        return np.unique(np.fromiter(islice(sampler, 10 * len(loader.dataset)), np.int64))
+
+
+def _unbatched(loader: Any, request: Request) -> Iterator[Any]:
+    """Single examples from a loader with `batch_size=None`, whose items are whole batches."""
+    batches = loader.dataset
+    if not isinstance(batches, data.IterableDataset):
+        batches = (loader.dataset[index] for index in loader.sampler)
+    for batch in batches:
+        inputs, labels = separate(loader.collate_fn(batch), request)
+        inputs = tuple(inputs) if isinstance(inputs, list) else inputs
+        for row in range(len(parts(inputs)[0])):
+            yield map_inputs(itemgetter(row), inputs), 0 if labels is None else labels[row]
