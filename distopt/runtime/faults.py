@@ -1,0 +1,21 @@
+"""What can go wrong in a team, in the terms that the driver acts on."""
+
+import traceback
+from pathlib import Path
+
+from distopt.errors import DistoptError, RunError
+
+
+class Lost(RunError):
+    """An actor, host or object is gone or hung. A new team can go on from a checkpoint."""
+
+
+def explain(error: BaseException) -> DistoptError:
+    """The error itself if it is distopt's, else a RunError that shows it with its traceback."""
+    if isinstance(error, DistoptError):
+        return error
+    report = traceback.TracebackException.from_exception(error)
+    here = Path(__file__).parent
+    report.stack[:] = [frame for frame in report.stack if Path(frame.filename).parent != here]
+    summary = "".join(report.format_exception_only())
+    return RunError(f"{summary}\n{''.join(report.format()).removesuffix(summary)}".rstrip())

@@ -1,0 +1,199 @@
+"""How many actors a run gets, on which nodes and GPUs, and with how many threads."""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from distopt.errors import InputError
+from distopt.population.crew import Seat
+
+PROCESS_BYTES = 330_000_000
+"""An actor's process with Ray and torch loaded."""
+
+GPU_THREADS = 4
+"""The most CPU threads that an actor on a GPU takes."""
+
+
+@dataclass(frozen=True)
+class Node:
+    """A machine of the cluster. Memory is in bytes."""
+
+    id: str
+    host: str
+    cpus: float
+    free_cpus: float
+    gpus: float
+    free_gpus: float
+    memory: int
+    free_memory: int
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a run asks for."""
+
+    actors: Literal["auto", "per-agent"] | int = "auto"
+    population: int = 1
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    gpus: int | None = None
+    """The most GPUs to take."""
+    useful_cores: int = 1
+    """The most CPU cores that the work justifies. Only `actors="auto"` heeds it."""
+    threads: int | None = None
+    """Threads of each actor, whatever its share of the cores."""
+    actor_bytes: int = 0
+    """An actor's fixed need beyond its process."""
+    agent_bytes: int = 0
+    node_bytes: int = 0
+    """What a node holds once for all its actors: the data."""
+
+    def most_actors(self, devices: int) -> int:
+        """How many actors to start on this many cores or GPUs, if memory allows."""
+        if self.actors == "per-agent":
+            return self.population
+        return min(self.population, devices if self.actors == "auto" else self.actors)
+
+
+@dataclass(frozen=True)
+class NodeSeat(Seat):
+    """A seat on a node of the cluster."""
+
+    node: str = ""
+    host: str = ""
+    cpus: float = 0.0
+    """The cores reserved for it: a fraction where actors outnumber cores."""
+    gpu: int | None = None
+    """Which of the run's GPUs on this node. Seats with the same number share one."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The seats of a run, and the nodes that they were chosen from."""
+
+    seats: list[NodeSeat]
+    nodes: list[Node]
+
+    def taken(self, node: str) -> tuple[float, int]:
+        """The cores and GPUs that the plan reserves on a node."""
+        seats = [seat for seat in self.seats if seat.node == node]
+        return sum(seat.cpus for seat in seats), len({seat.gpu for seat in seats} - {None})
+
+
+def wants_gpus(nodes: Sequence[Node], request: Request) -> bool:
+    """Whether the run goes on GPUs."""
+    if request.device != "auto":
+        return request.device == "cuda"
+    return any(node.gpus >= 1 for node in nodes) if request.gpus is None else request.gpus > 0
+
+
+def plan(nodes: Sequence[Node], request: Request, lenient: bool = False) -> Plan:
+    """Deal actors out evenly over what is free. Earlier nodes win ties.
+
+    If memory is short, `"auto"` starts fewer actors; with `lenient`, so does any request.
+    """
+    cuda = wants_gpus(nodes, request)
+    devices = _gpus(nodes, request) if cuda else _cores(nodes)
+    packed = request.actors == "auto"
+    if packed and not cuda:
+        each = request.threads or 1
+        devices = {node: max(1, cores // each) for node, cores in devices.items()}
+        most = request.most_actors(min(sum(devices.values()), max(1, request.useful_cores // each)))
+    else:
+        most = request.most_actors(sum(devices.values()))
+
+    for count in range(most, 0 if packed or lenient else most - 1, -1):
+        need = _actor_bytes(request, count, cuda)
+        room = {node: max(0, node.free_memory - request.node_bytes) // need for node in devices}
+        if packed:
+            room = {node: min(room[node], devices[node]) for node in devices}
+        if sum(room.values()) >= count:
+            return Plan(_seats(_deal(count, devices, room), devices, request, cuda), list(nodes))
+    free = ", ".join(f"{_gigabytes(node.free_memory)} on {node.host}" for node in devices)
+    raise InputError(
+        f"Not enough memory: {request.population} agents in {count} actor(s) need "
+        f"{_gigabytes(need)} an actor and {_gigabytes(request.node_bytes)} a node for the data, "
+        f"and the cluster has free {free}. Use a smaller population, fewer actors or more nodes."
+    )
+
+
+def _cores(nodes: Sequence[Node]) -> dict[Node, int]:
+    cores = {node: int(node.free_cpus) for node in nodes if node.free_cpus >= 1}
+    if not cores:
+        raise InputError(f"The run asks for at least one CPU core, and {_offer(nodes)}.")
+    return cores
+
+
+def _gpus(nodes: Sequence[Node], request: Request) -> dict[Node, int]:
+    if request.gpus == 0:
+        raise InputError('device="cuda" needs a GPU, and gpus=0 allows none.')
+    free = {node: int(node.free_gpus) for node in nodes if node.free_gpus >= 1}
+    if not free:
+        asked = f"gpus={request.gpus}" if request.gpus else f'device="{request.device}"'
+        raise InputError(
+            f'The run asks for a GPU ({asked}), and {_offer(nodes)}. device="cpu" needs none.'
+        )
+    there = sum(free.values())
+    return Counter(_deal(min(there, request.gpus or there), free, free))
+
+
+def _offer(nodes: Sequence[Node]) -> str:
+    return (
+        f"the cluster's {len(nodes)} node(s) have "
+        f"{sum(node.gpus for node in nodes):g} GPUs "
+        f"({sum(node.free_gpus for node in nodes):g} free) and "
+        f"{sum(node.cpus for node in nodes):g} cores "
+        f"({sum(node.free_cpus for node in nodes):g} free)"
+    )
+
+
+def _gigabytes(count: int) -> str:
+    return f"{count / 1e9:.1f} GB"
+
+
+def _actor_bytes(request: Request, count: int, cuda: bool) -> int:
+    """Host memory of the fullest of `count` actors. Agents on a GPU take none of it."""
+    agents = 0 if cuda else math.ceil(request.population / count)
+    return PROCESS_BYTES + request.actor_bytes + agents * request.agent_bytes
+
+
+def _deal(count: int, devices: dict[Node, int], room: dict[Node, int]) -> list[Node]:
+    """One to each node in turn while it has idle devices, then in proportion to its devices."""
+    turns = (
+        (max(1, nth / devices[node]), nth, order, node)
+        for order, node in enumerate(devices)
+        for nth in range(1, min(count, room[node]) + 1)
+    )
+    return [turn[-1] for turn in sorted(heapq.nsmallest(count, turns), key=lambda turn: turn[2])]
+
+
+def _seats(
+    homes: list[Node], devices: dict[Node, int], request: Request, cuda: bool
+) -> list[NodeSeat]:
+    seats: list[NodeSeat] = []
+    for node, count in Counter(homes).items():
+        threads = int(node.free_cpus) // count
+        if cuda:
+            threads = min(threads, GPU_THREADS)
+        elif request.actors == "auto":
+            threads = min(threads, request.useful_cores // len(homes))
+        threads = request.threads or max(1, threads)
+        share = node.free_cpus / count
+        # Ray counts in ten-thousandths, and takes only whole numbers above one.
+        cpus = min(threads, int(share)) if share >= 1 else math.floor(share * 1e4) / 1e4
+        for nth in range(count):
+            seats.append(
+                NodeSeat(
+                    index=len(seats),
+                    device="cuda" if cuda else "cpu",
+                    threads=threads,
+                    host_threads=threads * count,
+                    node=node.id,
+                    host=node.host,
+                    cpus=cpus,
+                    gpu=nth % devices[node] if cuda else None,
+                )
+            )
+    return seats

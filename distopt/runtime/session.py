@@ -1,0 +1,209 @@
+"""Opens a cluster: the one at an address, the caller's own Ray, or a private local one."""
+
+import json
+import logging
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+from urllib.parse import urlsplit
+
+from distopt.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from distopt.runtime.cluster import Cluster
+
+CONNECT_SECONDS = 3
+
+FOREIGN = (
+    "RAY_ADDRESS",
+    "RAY_AUTH_TOKEN_PATH",
+    "RAY_GCS_SERVER_PORT",
+    "RAY_JOB_CONFIG_JSON_ENV_VAR",
+    "RAY_REDIS_ADDRESS",
+    "RAY_RUNTIME_ENV_HOOK",
+)
+"""Variables that speak of some other cluster, and that a private one must not see."""
+
+
+@dataclass
+class _Shared:
+    """Ray allows a process one connection, so all who open a cluster share it."""
+
+    cluster: "Cluster"
+    users: int = 0
+    cleanup: ExitStack = field(default_factory=ExitStack)
+
+
+_lock = threading.Lock()
+_shared: _Shared | None = None
+
+
+@contextmanager
+def open_cluster(address: str | None = None) -> Iterator["Cluster"]:
+    """Join `address`, else the caller's Ray, else RAY_ADDRESS, else start a private Ray.
+
+    Blocks that overlap, in any thread, get the same cluster. The last to end closes it.
+    """
+    global _shared
+    with _lock:
+        shared = _shared = _shared or _open(address)
+        shared.users += 1
+    try:
+        if address and not shared.cluster.answers_to(address):
+            raise InputError(
+                f"address={address} was asked for, but this process is already connected to "
+                f"the Ray cluster at {shared.cluster.address}."
+            )
+        yield shared.cluster
+    finally:
+        with _lock:
+            shared.users -= 1
+            if not shared.users:
+                _shared = None
+                shared.cleanup.close()
+
+
+def _open(address: str | None) -> _Shared:
+    with ExitStack() as cleanup:
+        target = address or os.environ.get("RAY_ADDRESS") or "local"
+        theirs = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        if not theirs:
+            cleanup.enter_context(_private() if target == "local" else _joined(target))
+        from distopt.runtime.cluster import Cluster
+
+        cluster = Cluster(
+            private=not theirs and target == "local", alias=None if theirs else target
+        )
+        cleanup.callback(cluster.close)
+        return _Shared(cluster, cleanup=cleanup.pop_all())
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    if "://" in address:
+        raise InputError(
+            f"address={address} is a URL. Give the head's host:port, or 'auto', on a node of the "
+            "cluster; from elsewhere, start the run with `ray job submit`."
+        )
+    with ExitStack() as stack:
+        try:
+            if address != "auto":  # Ray itself would try for minutes.
+                parts = urlsplit(f"//{address}")
+                if not parts.hostname or parts.port is None:
+                    raise ValueError("an address is host:port, or 'auto'")
+                socket.create_connection((parts.hostname, parts.port), CONNECT_SECONDS).close()
+            stack.enter_context(_connected(address, {"RAY_gcs_server_port_wait_time_s": "1"}))
+        except (OSError, ValueError, RuntimeError) as error:
+            raise InputError(f"Cannot join a Ray cluster at {address}: {error}") from None
+        yield
+
+
+@contextmanager
+def _private() -> Iterator[None]:
+    variables: dict[str, str | None] = dict.fromkeys(FOREIGN)
+    variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    torch = sys.modules.get("torch")
+    gpus = 0 if torch and not torch.backends.cuda.is_built() else None
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(
+            [sys.executable, "-P", Path(__file__).with_name("keeper.py"), json.dumps(gpus)],
+            env={k: v for k, v in {**os.environ, **variables}.items() if v is not None},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            start_new_session=True,
+        ) as keeper,
+    ):
+        try:
+            with _environment({}):
+                from ray._private import ray_constants  # Loads while the keeper starts.
+
+            assert keeper.stdout
+            if not (line := keeper.stdout.readline()):
+                log.seek(0)
+                raise RunError(f"Ray did not start (actors=0 runs without it):\n{log.read()}")
+            address, folder = json.loads(line)
+            with (
+                # Left on, it makes Ray swap 127.0.0.1 for the machine's network address.
+                mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+                _connected(address, variables, _temp_dir=folder),
+            ):
+                yield
+        finally:
+            keeper.terminate()  # Closing its input is not enough: a fork of ours may hold it.
+
+
+@contextmanager
+def _connected(address: str, variables: dict[str, str | None], **options: Any) -> Iterator[None]:
+    """Connect as a driver that prints nothing, and keep Ray off this process's settings."""
+    with _environment({}):
+        import ray
+        from ray._private import ray_constants, utils, worker
+
+    logger = logging.getLogger("ray")
+    level = logger.level
+    try:
+        with (
+            _environment(variables),
+            _sigterm_kept(),
+            mock.patch.object(utils, "set_sigterm_handler"),
+            mock.patch.object(worker, "listen_error_messages"),  # It prints to standard output.
+            mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        ):
+            _reread_credentials()
+            ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False, **options)
+        yield
+    finally:
+        with _environment({}), _sigterm_kept():
+            ray.shutdown()
+            _reread_credentials()
+        logger.setLevel(level)
+
+
+def _reread_credentials() -> None:
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def _environment(variables: dict[str, str | None]) -> Iterator[None]:
+    """Set variables (None removes one), and afterwards undo that and whatever Ray has set."""
+
+    def apply(values: dict[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = dict(os.environ)
+    apply(variables)
+    try:
+        yield
+    finally:
+        apply({name: before.get(name) for name, _ in before.items() ^ os.environ.items()})
+
+
+@contextmanager
+def _sigterm_kept() -> Iterator[None]:
+    """Ray's C++ core takes SIGTERM over when it connects, and resets it when it leaves."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
