@@ -1,6 +1,8 @@
 """CSV files: columns of numbers, and a column of labels."""
 
 import re
+import unicodedata
+import warnings
 from array import array
 from collections import Counter
 from math import isfinite
@@ -17,6 +19,7 @@ from distopt.names import unknown
 _ROW_NUMBERS = ("id", "index", "unnamed: 0")
 _MISSING = {"", "n/a", "#n/a", "na", "nan", "null", "?"}
 _SUMMARIES = re.compile(r"(grand |sub)?totals?:?|sum|average|mean", re.IGNORECASE)
+_QUANTITY = re.compile(r"\W*\d")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -50,8 +53,8 @@ class _Numbers:
             return value
         found = f"holds {cell.strip()!r}, not a plain number" if cell.strip() else "is empty"
         raise InputError(
-            f"{self._table.path}, line {line}: column {column!r} {found}. Every column but the "
-            "label must hold numbers, without units or thousands separators."
+            f"{self._table.path}, line {line}: column {column!r} {found}. Inputs must be "
+            "numbers, without units or thousands separators."
         )
 
     def check_marks(self) -> None:
@@ -113,6 +116,12 @@ def _cells(table: Table, place: int) -> list[str]:
     return [cells[place].strip() for _, cells in table.first_rows if place < len(cells)]
 
 
+def _is_text(cells: list[str]) -> bool:
+    """Whether a column holds words, as opposed to numbers with units, gaps or slips."""
+    written = [cell for cell in cells if cell.lower() not in _MISSING]
+    return bool(written) and not any(map(_QUANTITY.match, written))
+
+
 def _label_column(table: Table, names: list[str], request: Request) -> int | None:
     """The column asked for; else the one with a label's name; else the only column of classes."""
     lower = [name.lower() for name in names]
@@ -123,15 +132,23 @@ def _label_column(table: Table, names: list[str], request: Request) -> int | Non
             raise unknown(f"label column in {table.path}:", request.label, filter(None, names))
         return None
     found = [place for place, name in enumerate(lower) if name in LABEL_NAMES and name != "y"]
-    if not found:  # "y" may as well be a coordinate.
-        for place, name in enumerate(lower):
+    named = [place for place, name in enumerate(names) if name]
+    if named and not found:
+        # Between other columns, "y" is more likely a coordinate.
+        found = [place for place in {named[0], named[-1]} if lower[place] == "y"]
+        for place in set(named) - set(found):
             cells = _cells(table, place)
-            text = any(cells) and not any(map(is_number, cells))
-            if name == "y" or (name and text and len(set(cells)) < len(cells)):
+            if any(cells) and not any(map(is_number, cells)) and 1 < len(set(cells)) < len(cells):
                 found.append(place)
+        if request.labelled and len(found) == 1 and found[0] != named[-1]:
+            warnings.warn(
+                f"Column {names[found[0]]!r} of {table.path} is taken as the label. "
+                "Set label= to confirm that, or to choose another.",
+                stacklevel=2,
+            )
     if len(found) == 1 or not request.labelled:
         return found[0] if len(found) == 1 else None
-    shown = [names[place] for place in found] or [name for name in names if name]
+    shown = [names[place] for place in sorted(found) or named]
     shown = shown if len(shown) <= 12 else [*shown[:6], "...", *shown[-3:]]
     raise InputError(
         f"Cannot tell which column of {table.path} holds the labels. Set label= to one of: "
@@ -152,9 +169,20 @@ def _input_columns(
         if not name and any(names[:place]) and any(_cells(table, place)):
             raise InputError(f"Column {place + 1} of {table.path} has values but no name.")
     places = [p for p, name in enumerate(lower) if name and name not in _ROW_NUMBERS and p != label]
+    if texts := [place for place in places if _is_text(_cells(table, place))]:
+        warnings.warn(
+            f"These columns of {table.path} hold text and are left out: "
+            f"{', '.join(names[place] for place in texts)}. To use one, write it as numbers.",
+            stacklevel=2,
+        )
+        places = [place for place in places if place not in texts]
     if not places:
         raise InputError(f"{table.path} has no column of inputs beside its labels.")
     return places
+
+
+def _spelling(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
 
 
 def _labels(
@@ -171,6 +199,13 @@ def _labels(
         if cell.lower() in _MISSING:
             raise InputError(
                 f"{table.path}, line {line}: the label in {column!r} is missing ({cell!r})."
+            )
+    usual = {_spelling(cell): cell for cell, count in reversed(distinct.most_common()) if count > 1}
+    for cell, count in distinct.items():
+        if count == 1 and len(cell) > 1 and not is_number(cell) and _spelling(cell) in usual:
+            raise InputError(
+                f"{table.path}, line {lines[cells.index(cell)]}: the label {cell!r} is written "
+                f"{usual[_spelling(cell)]!r} elsewhere. Spell each class one way."
             )
     if _SUMMARIES.fullmatch(cells[-1]) and distinct[cells[-1]] == 1:
         raise InputError(f"{table.path}, line {lines[-1]}: remove the {cells[-1]!r} row.")

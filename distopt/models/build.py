@@ -29,7 +29,7 @@ def _copy(model: nn.Module) -> nn.Module:
     for module in model.modules():
         for value in [*vars(module).values(), *module.buffers(recurse=False)]:
             if isinstance(value, nn.UninitializedBuffer):
-                copies[id(value)] = nn.UninitializedBuffer(device=value.device, dtype=value.dtype)
+                copies[id(value)] = nn.UninitializedBuffer(device=value.device, dtype=value.dtype)  # type: ignore[call-arg]
             elif isinstance(value, Tensor) and not value.is_leaf:
                 copies[id(value)] = value.detach().clone()
     try:

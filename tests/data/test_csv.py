@@ -49,9 +49,8 @@ def test_a_table_equals_tensors_standardised_on_the_training_rows(write):
         each_line(lambda n, line: f"{n or ''},{line}"),
         each_line(lambda n, line: f"{n or 'ID'},{line}"),
         each_line(lambda n, line: '"' + line.replace(",", '","') + '"'),
-        each_line(lambda n, line: ",".join(line.rsplit(",", 1)[::-1])),
     ],
-    ids=range(12),
+    ids=range(11),
 )
 def test_files_as_people_save_them(write, text):
     assert_same_data(load_data(write(text)), load_data(write(CLEAN, "clean.csv")))
@@ -66,6 +65,8 @@ def test_files_as_people_save_them(write, text):
         (CLEAN + "nan,1,oak", "line 32: column 'height' holds 'nan'"),
         (CLEAN + "1 m,1,oak", "holds '1 m'"),
         (CLEAN + "1,2,", "line 32: the label in 'kind' is missing"),
+        (CLEAN + "1,2,Oak.", "line 32: the label 'Oak.' is written 'oak' elsewhere"),
+        ("x,y,z,moving\n1,2,3,0\n4,5,6,1\n", "Set label="),
         (CLEAN + "1,2", "line 32, has 2 cells"),
         (CLEAN + "1,2,oak,4", "line 32, has 4 cells"),
         (CLEAN + "150,150,Total", "remove the 'Total' row"),
@@ -75,7 +76,7 @@ def test_files_as_people_save_them(write, text):
         ("a,b,c\n1,2,0\n3,4,1\n", "Set label= to one of: a, b, c"),
         ("a,target\n1,0.5\n2,oops\n", "line 3: column 'target' holds 'oops'"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_faults_are_named_with_their_line(write, text, message):
     with pytest.raises(InputError, match=message):
@@ -86,6 +87,16 @@ def test_faults_are_named_with_their_line(write, text, message):
 def test_other_encodings_are_named(write, encoding):
     with pytest.raises(InputError, match="not UTF-8"):
         load_data(write(CLEAN.replace("elm", "érable"), encoding=encoding))
+
+
+def test_guesses_are_announced(write):
+    clean = load_data(write(CLEAN))
+    with pytest.warns(UserWarning, match="left out: remarks"):
+        remarks = each_line(lambda n, line: f"{line},{'checked' if n else 'remarks'}")
+        assert_same_data(load_data(write(remarks), label="kind"), clean)
+    with pytest.warns(UserWarning, match="'kind' .* is taken as the label"):
+        label_first = each_line(lambda n, line: ",".join(line.rsplit(",", 1)[::-1]))
+        assert_same_data(load_data(write(label_first)), clean)
 
 
 def test_the_label_column_by_name(write):
