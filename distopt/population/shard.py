@@ -1,0 +1,244 @@
+"""One actor's share of the population: its agents' rows, moved and scored where they live."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distopt.errors import RunError
+from distopt.population import sums
+from distopt.population.crew import Exports
+from distopt.population.orders import Delivery, Held, Loan, Order
+from distopt.population.rows import Dice, Rows
+from distopt.population.streams import Tables
+
+SKETCH = 128
+"""Rows up to this wide give exact distances; wider ones are projected to this width."""
+TILE = {"cpu": 1 << 17, "cuda": 1 << 25}
+"""How many numbers of each slot a move touches at a time."""
+
+
+class Problem(Protocol):
+    """What is scored. Its other methods are there for `Population.tell` and `Population.ask`."""
+
+    device: torch.device
+    dtype: torch.dtype
+    bounded: bool
+    """Whether rows are clipped to [-1, 1] when they are scored."""
+
+    def score(self, rows: Tensor) -> Tensor:
+        """The losses `[n]` of `[n, d]` rows. Lower is better."""
+
+
+class Shard:
+    """The worker that lives in an agent actor.
+
+    With `exact`, agents are handled one at a time, so that no rounding depends on their company.
+    """
+
+    def __init__(self, problem: Problem, seed: int, exact: bool) -> None:
+        self.problem, self.exact = problem, exact
+        self.tables = Tables(seed, problem.device, problem.dtype)
+        self.agents, self.width = range(0), 0
+        self.slots: dict[str, Tensor] = {}
+        self.held: dict[str, Tensor] = {}
+        self.imports: Mapping[Any, Any] = {}
+        self.exports: Exports = {}
+
+    def run(
+        self, orders: Sequence[Order], imports: Mapping[Any, Any]
+    ) -> tuple[tuple[list[Any], float], Exports]:
+        """Replies with each order's result, and the seconds that all of them took."""
+        began = time.perf_counter()
+        self.imports, self.exports = imports, {}
+        with torch.no_grad():
+            results = [getattr(self, name)(*args) for name, args in orders]
+            # Results leave the device last, so that it is waited for once.
+            results = [r.cpu().numpy() if isinstance(r, Tensor) else r for r in results]
+        exports, self.imports, self.exports = self.exports, {}, {}
+        return (results, time.perf_counter() - began), exports
+
+    def reset(self, agents: range, width: int) -> None:
+        self.agents, self.width = agents, width
+        self.slots.clear()
+        self.held.clear()
+
+    def declare(self, slot: str, count: int) -> None:
+        """Make a slot of zeros for the first `count` agents of the population."""
+        self.slots.pop(slot, None)
+        mine = len(range(self.agents.start, min(self.agents.stop, count)))
+        self.slots[slot] = self._empty(mine).zero_()
+
+    def move(
+        self,
+        slots: tuple[str, ...],
+        rule: Callable[..., Any],
+        agents: np.ndarray,
+        places: np.ndarray,
+        dice: Dice,
+        arguments: dict[str, Any],
+    ) -> None:
+        sources = {name: self._source(value, slots) for name, value in arguments.items()}
+        for tile in self._tiles(len(agents)):
+            index = self._index(agents[tile])
+            read = cache(partial(self._read, index=index))
+            rows = Rows(read, self.tables, dice, places[tile], self.width, self.problem)
+            moved = rule(rows, **{name: source(tile) for name, source in sources.items()})
+            if len(slots) > 1:  # one result may be a view of another's slot
+                moved = [new if new._base is None else new.clone() for new in moved]
+            for slot, new in zip(slots, moved if len(slots) > 1 else [moved], strict=True):
+                self.slots[slot][index] = new
+
+    def copy(self, source: str, target: str, agents: np.ndarray) -> None:
+        for tile in self._tiles(len(agents), exact=False):
+            index = self._index(agents[tile])
+            self.slots[target][index] = self.slots[source][index]
+
+    def score(self, parts: list[tuple[str, np.ndarray]]) -> Tensor:
+        """The losses of the named agents of each slot, end to end."""
+        if self.problem.bounded:
+            for slot, agents in parts:
+                index = self._index(agents)
+                self.slots[slot][index] = self._read(slot, index).nan_to_num().clamp_(-1, 1)
+        if sum(len(agents) for _, agents in parts) * self.width <= TILE[self.problem.device.type]:
+            return self.problem.score(torch.cat([self._read(s, self._index(a)) for s, a in parts]))
+        losses = []
+        for slot, agents in parts:
+            # Scattered agents are copied out, so a few at a time, but enough to fill the evaluator.
+            count = max(1, (TILE[self.problem.device.type] << 4) // self.width)
+            for start in range(0, len(agents), count):
+                rows = self._read(slot, self._index(agents[start : start + count]))
+                losses.append(self.problem.score(rows))
+        return torch.cat(losses)
+
+    def sketch(self, slot: str, agents: np.ndarray) -> Tensor:
+        """Short rows with about the same distances: a count sketch with fixed signs."""
+        if self.width <= SKETCH:
+            return self._read(slot, self._index(agents)).clone()
+        signs = self.tables.draw("gaussian", 0, np.zeros(1), self.width).sign_()
+        sketches = []
+        for tile in self._tiles(len(agents)):
+            signed = self._read(slot, self._index(agents[tile])) * signs
+            padded = torch.nn.functional.pad(signed, (0, -self.width % SKETCH))
+            sketches.append(padded.unflatten(1, (-1, SKETCH)).sum(1))
+        return torch.cat(sketches)
+
+    def lend(self, key: int, wanted: dict[str, np.ndarray]) -> None:
+        self.exports[key] = {
+            slot: (agents, self.dump(slot, agents)) for slot, agents in wanted.items()
+        }
+
+    def lend_sums(self, key: int, slot: str, weights: np.ndarray) -> None:
+        parts = self._sums(slot, weights)
+        self.exports[key] = {span: row.cpu().numpy() for span, row in parts.items()}
+
+    def mix(self, into: str, slot: str, weights: np.ndarray, count: int, keys: list[int]) -> None:
+        parts = self._sums(slot, weights)
+        for key in keys:
+            parts |= {span: self._tensor(row) for span, row in self.imports[key].items()}
+        self.slots[into][0] = sums.join(parts, count)
+
+    def call(self, method: str, arguments: dict[str, Any], key: int | None) -> Any:
+        """Call a method of the problem. With a `key` it returns (reply, value to lend)."""
+        values = {name: self._whole(value) for name, value in arguments.items()}
+        result = getattr(self.problem, method)(**values)
+        if key is not None:
+            result, self.exports[key] = result
+        return result
+
+    def dump(self, slot: str, agents: np.ndarray) -> np.ndarray:
+        """A copy of some rows, in host memory."""
+        return self._read(slot, self._index(agents)).to("cpu", copy=True).numpy()
+
+    def load(self, slot: str, agents: np.ndarray, rows: np.ndarray) -> None:
+        self.slots[slot][self._index(agents)] = self._tensor(rows)
+
+    def call_problem(self, method: str, *args: Any) -> Any:
+        """For the driver, whose checkpoints and models do not pass through the coordinator."""
+        with torch.no_grad():
+            return getattr(self.problem, method)(*args)
+
+    def _source(self, value: Any, written: tuple[str, ...]) -> Callable[[slice], Any]:
+        """A move's argument, as a function of the tile."""
+        if isinstance(value, np.ndarray):
+            dtype = self.problem.dtype if value.dtype.kind == "f" else None
+            column = torch.tensor(value.reshape(len(value), -1), dtype=dtype)
+            return column.to(self.problem.device, non_blocking=True).__getitem__
+        if isinstance(value, Delivery) and value.borrow.each:
+            donors = value.borrow.donors
+            if value.borrow.slot not in written:
+                return lambda tile: self._gather(value, donors[tile])
+            unique, inverse = np.unique(donors, return_inverse=True)
+            before = self._gather(value, unique)  # later tiles must not see earlier ones move
+            return lambda tile: before[torch.from_numpy(inverse[tile])]
+        whole = self._whole(value)
+        return lambda tile: whole
+
+    def _whole(self, value: Any) -> Any:
+        if isinstance(value, Loan):
+            return self.imports[value.key]
+        if isinstance(value, Held):
+            return self.held[value.slot]
+        if isinstance(value, Delivery):
+            rows = self._gather(value, value.borrow.donors)
+            if len(rows) == 1 and value.keys:
+                self.held[value.borrow.slot] = rows
+            return rows
+        return value
+
+    def _gather(self, delivery: Delivery, donors: np.ndarray) -> Tensor:
+        """A copy of the donors' rows, from this actor's slot and from its imports."""
+        slot = delivery.borrow.slot
+        if not delivery.keys:
+            index = torch.from_numpy(donors - self.agents.start)
+            return self._slot(slot).index_select(0, index.to(self.problem.device))
+        rows = self._empty(len(donors))
+        mine = np.flatnonzero((donors >= self.agents.start) & (donors < self.agents.stop))
+        if len(mine):
+            rows[torch.from_numpy(mine)] = self._read(slot, self._index(donors[mine]))
+        for key in delivery.keys:
+            agents, lent = self.imports[key][slot]
+            theirs = np.flatnonzero((donors >= agents[0]) & (donors <= agents[-1]))
+            picked = torch.from_numpy(lent[np.searchsorted(agents, donors[theirs])])
+            rows[torch.from_numpy(theirs)] = picked.to(rows.device)
+        return rows
+
+    def _sums(self, slot: str, weights: np.ndarray) -> dict[sums.Span, Tensor]:
+        rows, first = self._slot(slot), self.agents.start
+        column = self._tensor(weights[:, None])
+        tile = max(1, TILE[self.problem.device.type] // self.width)
+        parts = {}
+        for start, size in sums.subtrees(range(first, first + len(rows))):
+            span = slice(start - first, start - first + size)
+            parts[start, size] = sums.subtree_sum(rows[span], column[span], tile)
+        return parts
+
+    def _slot(self, slot: str) -> Tensor:
+        if slot not in self.slots:
+            raise RunError(f"The algorithm reads the slot {slot!r} before it has written it.")
+        return self.slots[slot]
+
+    def _read(self, slot: str, index: slice | Tensor) -> Tensor:
+        rows = self._slot(slot)
+        return rows[index] if isinstance(index, slice) else rows.index_select(0, index)
+
+    def _index(self, agents: np.ndarray) -> slice | Tensor:
+        """Where the agents are in this actor's slots: a slice, which copies nothing, if it can."""
+        local = agents - self.agents.start
+        if local[-1] - local[0] == len(local) - 1 and (local[1:] > local[:-1]).all():
+            return slice(int(local[0]), int(local[-1]) + 1)
+        return torch.from_numpy(local).to(self.problem.device, non_blocking=True)
+
+    def _tiles(self, count: int, exact: bool = True) -> list[slice]:
+        size = 1 if exact and self.exact else max(1, TILE[self.problem.device.type] // self.width)
+        return [slice(start, start + size) for start in range(0, count, size)]
+
+    def _empty(self, count: int) -> Tensor:
+        return torch.empty(count, self.width, device=self.problem.device, dtype=self.problem.dtype)
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array, dtype=self.problem.dtype).to(self.problem.device)
