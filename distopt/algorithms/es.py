@@ -1,0 +1,77 @@
+"""Evolution strategies."""
+
+import numpy as np
+from pydantic import Field
+from torch import Tensor
+
+from distopt.algorithms.base import Algorithm
+from distopt.algorithms.operators import around
+from distopt.population.handle import Population
+from distopt.population.orders import Borrow
+from distopt.population.rows import Rows
+
+
+class ES(Algorithm):
+    """Mirrored evolution strategies: Adam moves a centre along the samples' rank-weighted sum.
+
+    Sampling around the centre explores; the centre's step intensifies.
+    """
+
+    name = "es"
+    paper = "Salimans et al. 2017, Evolution strategies as a scalable alternative to RL"
+    slots = 1
+    populations = {"function": 32, "whole": 64, "blocks": 128}
+    tuned = {
+        "function": {"mirror": True},
+        "whole": {"step": 0.1, "rate": 0.3, "beta1": 0.9},
+        "blocks": {"stint": 4},
+    }
+
+    rate: float = Field(0.5, gt=0, le=100)
+    """Adam's rate, as a multiple of the step size."""
+    beta1: float = Field(0.5, ge=0, lt=1)
+    """Adam's decay for the mean of the estimates."""
+    beta2: float = Field(0.99, ge=0, lt=1)
+    """Adam's decay for their square."""
+
+    def start(self, pop: Population) -> None:
+        pop.declare("centre", "m", "v", rows=1)
+        pop.state["median"] = np.inf
+        if pop.bounded:
+            pop.scatter("centre")
+
+    def explore(self, pop: Population) -> None:
+        pop.move("x", around, centre=pop.borrow("centre", 0))
+        pop.explored(pop.score("x") < pop.state["median"])
+
+    def intensify(self, pop: Population) -> None:
+        losses = pop.score("x")
+        # Centred ranks: the share of samples that are worse, less the share that are better.
+        ordered = np.sort(losses)
+        better = np.searchsorted(ordered, losses, "left")
+        worse = pop.size - np.searchsorted(ordered, losses, "right")
+        # The weights add up to 0, so the centre cancels out of the sum.
+        uphill = pop.mix("x", (better - worse) / (pop.size**2 * pop.step))
+        pop.move(
+            ("centre", "m", "v"),
+            self._adam,
+            uphill=uphill,
+            t=pop.age + 1,
+            rate=self.rate * pop.step,
+            bounded=pop.bounded,
+        )
+        median = float(ordered[pop.size // 2])
+        pop.intensified(median < pop.state["median"])
+        pop.state["median"] = median
+
+    def answer(self, pop: Population) -> Borrow:
+        return pop.borrow("centre", 0)
+
+    def _adam(
+        self, rows: Rows, uphill: Tensor, t: int, rate: float, bounded: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        m = self.beta1 * rows.m + (1 - self.beta1) * uphill
+        v = self.beta2 * rows.v + (1 - self.beta2) * uphill * uphill
+        scale = (v / (1 - self.beta2**t)).sqrt() + 1e-8
+        centre = rows.centre - rate * m / (1 - self.beta1**t) / scale
+        return centre.clamp(-1, 1) if bounded else centre, m, v

@@ -1,0 +1,74 @@
+"""The wolf search algorithm."""
+
+import numpy as np
+from pydantic import Field
+from torch import Tensor
+
+from distopt.algorithms.base import Algorithm
+from distopt.algorithms.operators import wander
+from distopt.population.handle import Population
+from distopt.population.rows import Rows
+
+
+class Wolf(Algorithm):
+    """Wolf search: each wolf hunts nearby, joins the best wolf in sight, and may flee out of sight.
+
+    A move is kept only if it improves. This is not the Grey Wolf Optimizer.
+    """
+
+    name = "wolf"
+    paper = "Fong, Deb and Yang 2015, A heuristic optimization method inspired by wolf preying"
+    slots = 3  # x, trial, and the peers that a generation borrows
+    tuned = {
+        "whole": {"step": 0.1, "p_a": 0.95},
+        "blocks": {"p_a": 0.95, "blend": 1.0, "stint": 8},
+    }
+
+    radius: float = Field(0.5, gt=0, le=1)
+    """The visual radius, as a quantile of the distances between wolves."""
+    beta0: float = Field(1.0, gt=0, le=4)
+    """The attraction at distance 0. At d times the wolves' mean distance it is beta0 exp(-d^2)."""
+    p_a: float = Field(0.8, ge=0, le=1)
+    """A wolf flees when a uniform draw exceeds this."""
+    leap: float = Field(2.0, ge=1, le=100)
+    """A flight's length is between one visual radius and this many."""
+
+    def advance(self, pop: Population) -> None:
+        self.hunt(pop)
+        apart = pop.distances("x")
+        fleeing = pop.rng.random(pop.size) > self.p_a
+        others = apart[~np.eye(pop.size, dtype=bool)]
+        sight = np.full(pop.size, np.quantile(others, self.radius))
+        joining = self.join(pop, ~fleeing, apart, sight)
+        self.flee(pop, fleeing, sight)
+        improved = np.zeros(pop.size, bool)
+        improved[joining | fleeing] = pop.keep_better("trial", "x", joining | fleeing)
+        pop.intensified(improved[joining])
+        pop.explored(improved[fleeing])
+
+    def hunt(self, pop: Population) -> None:
+        """Intensification: a local step."""
+        pop.move("trial", wander)
+        pop.intensified(pop.keep_better("trial", "x"))
+
+    def join(
+        self, pop: Population, wolves: np.ndarray, apart: np.ndarray, sight: np.ndarray
+    ) -> np.ndarray:
+        """Intensification: toward the best wolf in sight, if it is better. Returns who moves."""
+        losses = pop.score("x")
+        peers = np.where(apart <= sight[:, None], losses, np.inf).argmin(1)
+        joining = wolves & (losses[peers] < losses)
+        spread = apart.sum() / (pop.size * (pop.size - 1))
+        d = apart[pop.agents, peers][joining] / (spread or 1)
+        beta = self.beta0 * np.exp(-(d**2))
+        pop.move("trial", _approach, joining, peer=pop.borrow("x", peers[joining]), beta=beta)
+        return joining
+
+    def flee(self, pop: Population, wolves: np.ndarray, sight: np.ndarray) -> None:
+        """Exploration: a jump out of sight, and of at least one step."""
+        radii = pop.rng.uniform(1, self.leap, wolves.sum())
+        pop.move("trial", wander, wolves, reach=radii * np.maximum(sight[wolves] / pop.step, 1))
+
+
+def _approach(rows: Rows, peer: Tensor, beta: Tensor) -> Tensor:
+    return rows.x + beta * (peer - rows.x)
