@@ -46,6 +46,10 @@ class Batch(NamedTuple):
         """The same examples on `device`."""
         return self._map(lambda part: part.to(device))
 
+    def clone(self) -> "Batch":
+        """The same examples, with inputs that a forward pass may write to."""
+        return Batch(map_inputs(torch.clone, self.inputs), self.targets)
+
     def slice(self, start: int, stop: int) -> "Batch":
         """A view of examples `start` to `stop`."""
         return self._map(lambda part: part[start:stop])

@@ -1,0 +1,1 @@
+"""What is scored: a network or a plain function."""

@@ -1,0 +1,1 @@
+"""Running many candidate networks on one batch: fused, or in a plain loop."""

@@ -1,0 +1,116 @@
+"""Blocks: how a row of search coordinates changes a network's weights."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Piece(NamedTuple):
+    """What `n` candidates add to a stretch of one flattened parameter."""
+
+    name: str
+    start: int
+    delta: Tensor  # [n, length]
+
+    def of(self, parameters: Mapping[str, Tensor]) -> Tensor:
+        """The stretch itself, as a view."""
+        return parameters[self.name].view(-1)[self.start : self.start + self.delta.shape[1]]
+
+
+class Block(Protocol):
+    """A row of zeros leaves the network as it is, unless it switches links off."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The parameters that it changes."""
+
+    @property
+    def width(self) -> int: ...
+
+    def pieces(self, rows: Tensor) -> Iterator[Piece]: ...
+
+
+class Span(NamedTuple):
+    name: str
+    start: int
+    length: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class PlainBlock:
+    """Stretches of parameters, end to end. Each coordinate is one weight, scaled."""
+
+    spans: tuple[Span, ...]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(span.name for span in self.spans)
+
+    @property
+    def width(self) -> int:
+        return sum(span.length for span in self.spans)
+
+    def pieces(self, rows: Tensor) -> Iterator[Piece]:
+        columns = rows.split([span.length for span in self.spans], 1)
+        for span, part in zip(self.spans, columns, strict=True):
+            yield Piece(span.name, span.start, part * span.scale)
+
+
+@dataclass(frozen=True)
+class SwitchedBlock:
+    """A plain block followed by a switch gene for each weight. A link that is off weighs 0."""
+
+    links: PlainBlock
+    parameters: Mapping[str, Tensor]
+    threshold: float
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.links.names
+
+    @property
+    def width(self) -> int:
+        return 2 * self.links.width
+
+    def pieces(self, rows: Tensor) -> Iterator[Piece]:
+        weights, genes = rows.chunk(2, 1)
+        switches = (genes >= self.threshold).split([span.length for span in self.links.spans], 1)
+        for piece, on in zip(self.links.pieces(weights), switches, strict=True):
+            yield piece._replace(delta=torch.where(on, piece.delta, -piece.of(self.parameters)))
+
+
+@dataclass(frozen=True)
+class UnitBlock:
+    """Some output units of a convolution or a dense layer, along some directions of its input.
+
+    A row is a `[units, k]` matrix Z. It adds `Z @ (basis @ x + offset)` to those units' outputs.
+    """
+
+    weight: str
+    bias: str | None
+    units: range
+    basis: Tensor  # [k, fan_in]
+    offset: Tensor  # [k]; zeros without a bias
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.weight, self.bias) if self.bias else (self.weight,)
+
+    @property
+    def width(self) -> int:
+        return len(self.units) * len(self.basis)
+
+    def matrices(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(1, (len(self.units), len(self.basis)))
+
+    def pieces(self, rows: Tensor) -> Iterator[Piece]:
+        z = self.matrices(rows).clone()  # a BLAS may round by where its input starts in memory
+        yield Piece(
+            self.weight, self.units.start * self.basis.shape[1], (z @ self.basis).flatten(1)
+        )
+        if self.bias:
+            yield Piece(self.bias, self.units.start, z @ self.offset)

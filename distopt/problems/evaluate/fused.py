@@ -1,0 +1,180 @@
+"""The fused evaluator: a tile of candidates on a tile of examples in each torch call."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from distopt.data import Batch
+from distopt.data.batch import parts
+from distopt.problems.evaluate.blocks import Block, UnitBlock
+from distopt.problems.evaluate.loop import arithmetic
+from distopt.problems.evaluate.scene import MIXING, Scene, is_plain
+from distopt.problems.evaluate.stacked import Stack, channels_last
+from distopt.problems.evaluate.tape import Ref, Tape, record
+
+ROOM = {"cpu": 1 << 21, "cuda": 1 << 28}
+"""The numbers in a tile's largest activation. On a CPU it then stays in the cache."""
+CHANNELS = 64
+"""Candidates are folded until a CPU's convolution has this many channels to fill its vectors."""
+_PROBE = 3  # examples in the tape that tiles are planned from
+
+
+class Tapes:
+    """A module's tapes, one for each shape of input."""
+
+    def __init__(self, module: nn.Module, parameters: dict[str, Tensor]) -> None:
+        self.module, self.parameters = module, parameters
+        self._tapes: dict[Any, Tape] = {}
+
+    def __getitem__(self, batch: Batch) -> Tape:
+        key = tuple(part.shape for part in parts(batch.inputs))
+        if key not in self._tapes:
+            if len(self._tapes) >= 64:  # sequences of every length would never stop adding
+                self._tapes.clear()
+            self._tapes[key] = record(self.module, self.parameters, batch)
+        return self._tapes[key]
+
+
+@dataclass(frozen=True)
+class Tile:
+    agents: int
+    examples: int
+
+
+class Fused:
+    """Scores candidates of one block on one batch.
+
+    `split` allows tiles of examples, which is right only if examples do not affect each other.
+    """
+
+    def __init__(
+        self,
+        tapes: Tapes,
+        block: Block,
+        batch: Batch,
+        *,
+        split: bool,
+        room: int,
+        bfloat16: bool = False,
+        tile: Tile | None = None,
+    ) -> None:
+        self.block, self.parameters = block, tapes.parameters
+        probe = batch.slice(0, _PROBE)
+        cpu = batch.targets.is_cpu
+        self.tile = tile or _plan(tapes[probe], block, probe.size, batch.size, split, room, cpu)
+        self.scenes: list[tuple[Scene, int | None]] = []
+        for start in range(0, batch.size, self.tile.examples):
+            part = batch.slice(start, start + self.tile.examples)
+            tape = tapes[part]
+            scene = Scene(tape, _varying(tape, block), self.parameters, part)
+            self.scenes.append((scene, _adapted(tape, block)))
+        # A block's small changes to a unit's output would drown in bfloat16's rounding.
+        self.bfloat16 = bfloat16 and self.scenes[0][1] is None
+
+    def outputs(self, rows: Tensor) -> Iterator[Tensor]:
+        """The outputs `[n, batch, ...]` of one tile of candidates after another."""
+        for tile in rows.split(self.tile.agents):
+            weights = matrices = None
+            outputs = []
+            for scene, adapted in self.scenes:
+                values: dict[int, Any]
+                if adapted is not None and isinstance(self.block, UnitBlock):
+                    matrices = _with_identity(self.block, tile) if matrices is None else matrices
+                    values = {adapted: scene.adapt(adapted, self.block, matrices)}
+                else:
+                    weights = weights or _weights(self.block, self.parameters, tile)
+                    values = {scene.tape.parameters[name]: w for name, w in weights.items()}
+                with arithmetic(rows.device, self.bfloat16):
+                    outputs.append(scene.run(values))
+            yield _joined(outputs)
+
+
+def _joined(outputs: list[Tensor]) -> Tensor:
+    """Tiles of examples as one batch, which stays the fastest axis if it was."""
+    if len(outputs) == 1:
+        return outputs[0]
+    if outputs[0].ndim == 3:
+        return torch.cat([part.mT for part in outputs], 2).mT
+    return torch.cat(outputs, 1)
+
+
+def _with_identity(block: UnitBlock, rows: Tensor) -> Tensor:
+    identity = torch.eye(len(block.units), device=rows.device).expand(len(rows), -1, -1)
+    return torch.cat([block.matrices(rows), identity], 2)
+
+
+def _weights(block: Block, parameters: Mapping[str, Tensor], rows: Tensor) -> dict[str, Stack]:
+    """Each candidate's own copy of the parameters that the block changes."""
+    weights = {}
+    for piece in block.pieces(rows):
+        base = parameters[piece.name]
+        if piece.delta.shape[1] == base.numel():
+            flat = piece.delta + base.view(-1)
+        else:
+            flat = base.view(1, -1).repeat(len(rows), 1)
+            flat[:, piece.start : piece.start + piece.delta.shape[1]] += piece.delta
+        values = flat.view(len(rows), *base.shape)
+        if base.ndim == 4:  # laid out once here, not once for each tile of examples
+            values = channels_last(values.flatten(0, 1)).unflatten(0, values.shape[:2])
+        weights[piece.name] = Stack(values)
+    return weights
+
+
+def _varying(tape: Tape, block: Block) -> list[int]:
+    """The calls whose values depend on the block."""
+    changed = {tape.parameters[name] for name in block.names}
+    calls = []
+    for index, node in enumerate(tape.nodes):
+        if not changed.isdisjoint(node.reads):
+            changed.add(index)
+            calls.append(index)
+    return calls
+
+
+def _adapted(tape: Tape, block: Block) -> int | None:
+    """The one call that uses a unit block's weights, if it takes them as they are."""
+    if not isinstance(block, UnitBlock):
+        return None
+    leaves = [tape.parameters[name] for name in block.names]
+    readers = tape.readers(leaves[0])
+    if len(readers) != 1 or tape.readers(leaves[-1]) != readers:
+        return None
+    node = tape.nodes[readers[0]]
+    given = node.args[1 : 1 + len(leaves)] == tuple(map(Ref, leaves))
+    plain = node.function in MIXING and is_plain(node, len(node.shape), ungrouped=True)
+    return readers[0] if given and plain else None
+
+
+def _plan(
+    tape: Tape, block: Block, traced: int, examples: int, split: bool, room: int, cpu: bool
+) -> Tile:
+    """Tile sizes from the shapes alone, so that the same run always rounds the same way."""
+    adapted = _adapted(tape, block)
+    calls = [tape.nodes[index] for index in _varying(tape, block)]
+    share, peak, channels = 1.0, 1.0, None  # of one candidate on one example
+    for node in calls:
+        if isinstance(block, UnitBlock) and adapted is not None and node is calls[0]:
+            share = len(block.units) / node.shape[1]
+        elif node.function in MIXING or node.name in ("add", "cat", "mul"):
+            share = 1.0
+        peak = max(peak, share * math.prod(node.shape) / traced)
+        if node.function is F.conv2d and channels is None:
+            channels = share * node.shape[-3]
+    sizes = [math.prod(tape.nodes[leaf].shape) for leaf in tape.parameters.values()]
+    copied = sum(math.prod(tape.nodes[tape.parameters[name]].shape) for name in block.names)
+    agents = math.ceil(CHANNELS / channels) if cpu and channels else 1024
+    if adapted is None:
+        agents = min(agents, room // copied)
+    room = max(room, min(sum(sizes), 8 * room))  # large weights pay off only over many examples
+    least = min(examples, 16) if split and cpu and channels else examples
+    agents = max(1, min(agents, int(room / (peak * least))))
+    if not split:
+        return Tile(agents, examples)
+    widest = max(math.prod(node.shape) for node in tape.nodes if node.function) / traced
+    fit = max(1, int(room / max(agents * peak, widest)))
+    return Tile(agents, min(examples, 1 << (fit.bit_length() - 1)))
