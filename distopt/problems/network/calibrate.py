@@ -1,0 +1,61 @@
+"""Measuring a layer's frame on the network as it now is."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from distopt.data import Batch
+from distopt.problems.evaluate.check import fastest_way
+from distopt.problems.evaluate.fused import Tapes
+from distopt.problems.evaluate.loop import Loop
+from distopt.problems.network.frames import Cut, Frame, spreads, whiten
+from distopt.problems.network.itinerary import Stop
+from distopt.problems.network.task import NetworkTask
+
+STEP = 0.1
+"""The step size at which a layer's effect on the outputs is measured."""
+REACH = 4.0
+"""However little a layer matters, a step of 1 moves it by at most this many times its size."""
+
+
+def measure_frame(
+    task: NetworkTask, stop: Stop, tapes: Tapes, batch: Batch, way: str | None
+) -> Frame:
+    """`way` is the layer's way of scoring, if that has been found before."""
+    layer, device = stop.layer, batch.targets.device
+    few = batch.slice(0, 64)
+    outputs = few.clone().call(tapes.module)
+    unit = _output_unit(task, outputs, few.targets)
+    if layer.weight:
+        arrays, size = whiten(layer, tapes.module, batch, task.seed)
+        largest = REACH * max(size, unit * layer.head) / math.sqrt(stop.cut.directions) or 1.0
+        frame = Frame(largest, basis=arrays["basis"], offset=arrays["offset"], odds=arrays["odds"])
+    else:
+        largest = 1.0 if task.whole else REACH
+        frame = Frame(largest, spreads=spreads(layer, tapes.parameters))
+    # The whole layer is stirred, since some units are dead; a block has its share of the effect.
+    everything = Cut(layer.units or layer.size, stop.cut.directions)
+    share = math.sqrt(stop.cut.units / everything.units)
+    scale, noise = largest * share, torch.Generator().manual_seed(task.seed % 2**32)
+    for attempt in range(2):  # the second corrects for a response that is not linear
+        block = replace(frame, scale=scale).block(layer, everything, task.seed, attempt, device)
+        rows = STEP * torch.randn(2, block.width, generator=noise).to(device)
+        moved = torch.cat(list(Loop(tapes.module, tapes.parameters, block, few).outputs(rows)))
+        change = float((moved.float() - outputs.float()).square().mean().sqrt())
+        factor = STEP * unit / change if 0 < change < math.inf else 1.0 if change == 0 else 0.1
+        scale = min(scale * factor, largest * share)
+    frame = replace(frame, scale=scale / share)
+    if way is None:
+        block = frame.block(layer, stop.cut, task.seed, 1, device)
+        way = fastest_way(tapes, block, batch)[0] if task.fused else "loop"
+    return replace(frame, way=way)
+
+
+def _output_unit(task: NetworkTask, outputs: Tensor, targets: Tensor) -> float:
+    """A large change in the outputs: one logit, or what a regression still has to explain."""
+    if task.data.schema.task == "regression" and outputs.numel() == targets.numel():
+        error = float((outputs.flatten() - targets.flatten()).square().mean().sqrt())
+        return error if 0 < error < math.inf else 1.0
+    return 0.25 if task.objective.name.endswith("-error") else 1.0

@@ -1,0 +1,158 @@
+"""Frames: the coordinates in which a layer is searched, and the blocks cut from them.
+
+A random step in raw weights mostly moves a layer's outputs along its inputs' mean and their few
+strongest directions. A frame centres and whitens the inputs, so that every coordinate counts
+alike, and is scaled so that a step makes a known change in the network's outputs.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from distopt.data import Batch
+from distopt.population.streams import generator
+from distopt.problems.evaluate.blocks import Block, PlainBlock, Span, UnitBlock
+from distopt.problems.network.layers import Layer
+
+RANK = 384
+"""The most directions of a layer's input that a frame keeps."""
+SAMPLES = 2048
+"""Inputs, or patches of them, from which the directions are found."""
+DAMPING = 0.03
+"""Added to each direction's variance, as a share of the mean, so that weak ones stay calm."""
+FAVOUR = 0.75
+"""A direction's chance of being searched goes as this power of its variance."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The size of a block: units by directions, or for another kind of layer weights by 1."""
+
+    units: int
+    directions: int = 1
+
+    @property
+    def width(self) -> int:
+        return self.units * self.directions
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Plain arrays, which one actor measures and all use."""
+
+    scale: float
+    way: str = "loop"
+    spreads: dict[str, float] | None = None
+    """Without a basis: the size of each parameter's weights."""
+    basis: np.ndarray | None = None  # [directions, fan_in]
+    offset: np.ndarray | None = None
+    odds: np.ndarray | None = None
+
+    def block(self, layer: Layer, cut: Cut, seed: int, visit: int, device: torch.device) -> Block:
+        """The block for a layer's `visit`: the next units in turn, along directions drawn anew."""
+        total = layer.units if self.basis is not None else layer.size
+        start = min(visit % -(-total // cut.units) * cut.units, total - cut.units)
+        if self.basis is None or self.offset is None or self.odds is None or layer.weight is None:
+            return self._stretch(layer, start, start + cut.units)
+        keys = self.odds + generator(seed, "directions", layer.name, visit).gumbel(
+            size=len(self.odds)
+        )
+        chosen = np.sort(np.argsort(-keys, kind="stable")[: cut.directions])
+        basis, offset = (
+            torch.from_numpy(part[chosen] * self.scale).to(device)
+            for part in (self.basis, self.offset)
+        )
+        return UnitBlock(layer.weight, layer.bias, range(start, start + cut.units), basis, offset)
+
+    def _stretch(self, layer: Layer, start: int, stop: int) -> PlainBlock:
+        assert self.spreads is not None
+        spans = []
+        for name, size in layer.sizes.items():
+            first, last = max(start, 0), min(stop, size)
+            if first < last:
+                spans.append(Span(name, first, last - first, self.scale * self.spreads[name]))
+            start, stop = start - size, stop - size
+        return PlainBlock(tuple(spans))
+
+
+def directions(layer: Layer) -> int:
+    """How many directions a layer's frame has, counting the bias as one."""
+    return min(layer.fan_in, RANK) + (layer.bias is not None)
+
+
+def spreads(layer: Layer, parameters: Mapping[str, Tensor]) -> dict[str, float]:
+    """Each parameter's root mean square. One that is all zeros gets a size from its shape."""
+    sizes = {}
+    for name in layer.sizes:
+        values = parameters[name]
+        usual = values[0].numel() ** -0.5 if values.ndim > 1 else 0.1
+        sizes[name] = float(values.square().mean().sqrt()) or usual
+    return sizes
+
+
+def whiten(
+    layer: Layer, network: nn.Module, batch: Batch, seed: int
+) -> tuple[dict[str, np.ndarray], float]:
+    """A frame's arrays from the layer's inputs on `batch`, and the size of its outputs there."""
+    rng = generator(seed, "whiten")
+    module = network if layer.weight == "weight" else network.get_submodule(layer.name)
+    samples, powers = [], []
+
+    def watch(_: nn.Module, inputs: tuple[Any, ...], outputs: Tensor) -> None:
+        count = SAMPLES * min(128, batch.size) // batch.size
+        samples.append(_sample(module, inputs[0], count, rng))
+        powers.append(outputs.square().mean())
+
+    with module.register_forward_hook(watch):
+        for start in range(0, batch.size, 128):
+            if batch.size - start > 1 or not start:  # BatchNorm refuses a single example
+                batch.slice(start, start + 128).clone().call(network)
+    x = torch.cat(samples).nan_to_num(0, 0, 0)
+    mean = x.mean(0) if layer.bias else torch.zeros_like(x[0])
+    variances, axes = _principal(x - mean, rng)
+    typical = float((x - mean).square().mean()) or 1.0
+    basis = axes / (variances + DAMPING * typical).sqrt()[:, None]
+    arrays = {
+        "basis": basis,
+        "offset": -basis @ mean,
+        "odds": FAVOUR * (variances / typical + 1e-9).log(),
+    }
+    if layer.bias:  # one more direction, which every block has
+        for name, value in (("basis", 0.0), ("offset", 1.0), ("odds", 1e9)):
+            arrays[name] = torch.cat([arrays[name], torch.full_like(arrays[name][:1], value)])
+    size = float(torch.stack(powers).mean().sqrt().nan_to_num(0, 0, 0))
+    return {name: array.cpu().numpy() for name, array in arrays.items()}, size
+
+
+def _sample(module: nn.Module, inputs: Tensor, count: int, rng: np.random.Generator) -> Tensor:
+    """At most `count` of the vectors that the layer's units see, `[count, fan_in]`."""
+    if isinstance(module, nn.Conv2d):
+        (rows, columns), (down, across) = module.kernel_size, module.dilation
+        padded = F.pad(
+            inputs.reshape(-1, *inputs.shape[-3:]), module._reversed_padding_repeated_twice
+        )
+        windows = padded.unfold(2, (rows - 1) * down + 1, module.stride[0])
+        windows = windows.unfold(3, (columns - 1) * across + 1, module.stride[1])
+        vectors = windows[..., ::down, ::across].movedim(1, 3)  # [B, H, W, C, rows, columns]
+    else:
+        vectors = inputs.reshape(-1, 1, 1, inputs.shape[-1])
+    total = vectors.shape[:3].numel()
+    picks = np.unravel_index(rng.choice(total, min(count, total), replace=False), vectors.shape[:3])
+    return vectors[tuple(torch.from_numpy(pick) for pick in picks)].flatten(1)
+
+
+def _principal(x: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """The largest variances `[k]` of the rows of `x`, and their directions `[k, fan_in]`."""
+    span = None
+    if x.shape[1] > RANK:  # a randomised range finder keeps the eigenproblem small
+        probes = torch.from_numpy(rng.standard_normal((len(x), RANK), np.float32)).to(x.device)
+        span = torch.linalg.qr(x.T @ probes).Q
+        x = x @ span
+    variances, axes = torch.linalg.eigh((x.T @ x / len(x)).double())
+    axes = axes.T.float()
+    return variances.float().clamp(min=0), axes if span is None else axes @ span.T

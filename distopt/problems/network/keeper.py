@@ -1,0 +1,172 @@
+"""What only the first actor keeps: the best model, the running average, and the refiner."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distopt.data import Source
+from distopt.population.crew import Seat
+from distopt.population.streams import subseed
+from distopt.problems.network.figures import figures, predict
+from distopt.problems.network.replica import Replica
+from distopt.problems.network.task import NetworkTask
+from distopt.refine.trainer import Trainer
+from distopt.report import Handover, Portrait
+
+PROBE = 512
+"""Training examples in the fixed batch that judges stagnation and hand-overs."""
+RECENCY = 10
+"""The running average reaches back over about one part in this many of the run."""
+
+
+class Keeper:
+    """Works on a replica of its own, which is laid out for speed with one set of weights."""
+
+    def __init__(self, task: NetworkTask, train: Source, seat: Seat) -> None:
+        self.task, self.train, self.seat = task, train, seat
+        self.twin = Replica(task.module, task.untrained_norms, train.device)
+        self.val = task.data.val.to(train.device)
+        self.batch = train.batch(subseed(task.seed, "probe"), 0, PROBE)
+        self.twin.prefer_channels_last(self.batch.slice(0, 2))
+        self.best: dict[str, Tensor] = {}
+        self.best_figures: dict[str, float] = {}
+        self.average: Tensor | None = None
+        self.averaged = 0
+        self.refined: Tensor | None = None  # the refiner's last result
+        self.trainer = task.refiner and Trainer(
+            task.refiner,
+            [self.twin.parameters[name] for name in task.refined],
+            task.refiner_objective,
+            task.weight_decay,
+            train,
+            task.seed,
+        )
+
+    def note(self, weights: Tensor) -> None:
+        """Add weights to the running average, which cancels much of the batches' noise."""
+        self.averaged += 1
+        share = (RECENCY + 1) / (RECENCY + self.averaged)
+        self.average = weights if self.average is None else self.average.lerp(weights, share)
+
+    def review(self, weights: Tensor) -> dict[str, float]:
+        """Validate these weights and the average. Returns the better one's figures."""
+        first = not self.best
+        found = []
+        for candidate in (weights, self.average if self.averaged > 1 else None):
+            if candidate is not None:
+                self.twin.wear(candidate)
+                if not first:  # the first is the model exactly as it came
+                    self.twin.measure_statistics(self.batch)
+                found.append(self._consider())
+        return min(found, key=lambda each: self._signed(each["loss"]))
+
+    def probe(self, weights: Tensor) -> float:
+        """The loss on the probe batch, with the user's sign."""
+        self.twin.wear(weights)
+        size = self.batch.size if self.twin.norms else 128
+        chunks = [
+            self.batch.slice(start, start + size) for start in range(0, self.batch.size, size)
+        ]
+        outputs = torch.cat([chunk.clone().call(self.twin.module) for chunk in chunks])
+        return float(self.task.objective(outputs, self.batch.targets))
+
+    def refine(self, weights: Tensor, **turn: Any) -> tuple[Handover, Tensor]:
+        """A turn of the refiner, from its own last result unless these weights are better."""
+        assert self.trainer
+        before = self.probe(weights)
+        own = math.nan if self.refined is None else self.probe(self.refined)
+        if self.refined is not None and self._signed(own) <= self._signed(before):
+            weights, before = self.refined, own
+        else:
+            self.trainer.forget()
+        self.twin.wear(weights)
+        # The other actors on this host wait for the result, so their cores are free.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(max(threads, self.seat.host_threads * self.task.fused))
+        try:
+            with self.twin.learning() as module:
+                steps = self.trainer.train(module, self._note_twin, **turn)
+        finally:
+            torch.set_num_threads(threads)
+        self.refined = self.twin.weights()
+        after = self.probe(self.refined)
+        if not self.refined.isfinite().all() or not math.isfinite(after):
+            self.refined, self.average, self.averaged = None, None, 0
+            return Handover(steps, before, after), weights
+        return Handover(steps, before, after), self.refined
+
+    def outcome(self) -> tuple[dict[str, Tensor], dict[str, float], dict[str, float]]:
+        """The best state dict, with its validation and its test figures."""
+        self.twin.module.load_state_dict(self.best)
+        test = self.task.data.test
+        tested = self._figures(test.to(self.train.device)) if test else {}
+        return self.best, self.best_figures, tested
+
+    def portrait(self) -> Portrait:
+        weights = {name: self.best[name].float() for name in self.twin.parameters}
+        shown = [*list(weights)[:8], *list(weights)[-4:]]
+        thinned = {
+            n: weights[n].flatten()[:: weights[n].numel() // 20_000 + 1].numpy() for n in shown
+        }
+        filters = [
+            w[:64, : 3 if w.shape[1] == 3 else 1].numpy() for w in weights.values() if w.ndim == 4
+        ]
+        images = {"first layer": filters[0]} if filters else {}
+        if hasattr(self.twin.module, "pictures"):  # a model may draw its own, as the RBM does
+            self.twin.module.load_state_dict(self.best)
+            images |= self.twin.module.pictures()  # type: ignore[operator]
+        return Portrait(thinned, images)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "best": self.best,
+            "best_figures": self.best_figures,
+            "average": None if self.average is None else self.average.cpu(),
+            "averaged": self.averaged,
+            "refined": None if self.refined is None else self.refined.cpu(),
+            "trainer": self.trainer and self.trainer.state(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.best, self.best_figures = state["best"], state["best_figures"]
+        self.averaged = state["averaged"]
+        self.average, self.refined = (
+            None if state[name] is None else state[name].to(self.train.device)
+            for name in ("average", "refined")
+        )
+        if self.trainer:
+            self.trainer.restore(state["trainer"])
+
+    def revalidate(self) -> dict[str, float]:
+        """Measure the best model again, after the validation data has changed."""
+        self.twin.module.load_state_dict(self.best)
+        self.best_figures = self._figures(self.val)
+        return self.best_figures
+
+    def _note_twin(self) -> None:
+        if self.task.link_share is None:  # an average of sparse networks is not sparse
+            self.note(self.twin.weights())
+
+    def _consider(self) -> dict[str, float]:
+        found = self._figures(self.val)
+        if not self.best or self._signed(found["loss"]) < self._signed(self.best_figures["loss"]):
+            self.best_figures = found
+            self.best = {
+                name: value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+                for name, value in self.twin.module.state_dict().items()
+            }
+        return found
+
+    def _figures(self, source: Source) -> dict[str, float]:
+        with self.twin.exported() as module:
+            return figures(*predict(module, source), self.task.objective, self.task.metrics)
+
+    def _signed(self, loss: float) -> float:
+        return signed(loss, self.task.objective.maximize)
+
+
+def signed(loss: float, maximize: bool) -> float:
+    """A loss such that lower is better, and what is not finite is worst."""
+    return (-loss if maximize else loss) if math.isfinite(loss) else math.inf

@@ -1,0 +1,122 @@
+"""A network's layers in the order they run, with the arithmetic that each costs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from distopt.data import Batch
+from distopt.errors import InputError
+from distopt.names import unknown
+
+TOUCH = 80
+"""What one activation costs to write, pool and rectify, in floating-point operations."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A module's own trainable parameters. Costs are operations for one example."""
+
+    name: str
+    sizes: dict[str, int]
+    weight: str | None = None
+    """Set for a dense layer or an ungrouped convolution, which is searched unit by unit."""
+    bias: str | None = None
+    units: int = 0
+    positions: int = 1
+    """Outputs of one unit for one example."""
+    next_cost: float = 0
+    """Of the next layer that mixes channels."""
+    later_cost: float = 0
+    """Of all that comes after that."""
+    head: bool = False
+    """Whether no layer that mixes channels comes after it."""
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes.values())
+
+    @property
+    def fan_in(self) -> int:
+        return self.sizes[self.weight] // self.units if self.weight else 0
+
+
+@dataclass(frozen=True)
+class Survey:
+    layers: tuple[Layer, ...]
+    forward_cost: float
+
+    def choose(self, layers: str | list[str]) -> tuple[Layer, ...]:
+        """The layers that the `layers` setting names."""
+        if layers in ("auto", "all"):
+            return self.layers
+        if layers == "last":
+            return tuple(layer for layer in self.layers if layer.head) or self.layers[-1:]
+        for name in layers:
+            if not any(_within(layer.name, name) for layer in self.layers):
+                raise unknown("trainable layer", name, (layer.name for layer in self.layers))
+        return tuple(it for it in self.layers if any(_within(it.name, name) for name in layers))
+
+
+def _within(layer: str, module: str) -> bool:
+    return layer == module or layer.startswith(module + ".")
+
+
+def survey(model: nn.Module, batch: Batch) -> Survey:
+    """Run the model once, and watch its modules."""
+    order: dict[nn.Module, float] = {}  # each module that ran: its outputs for one example
+
+    def watch(module: nn.Module, _: Any, output: Any) -> None:
+        first = output[0] if isinstance(output, tuple) and output else output
+        count = first.numel() / batch.size if isinstance(first, Tensor) else 0
+        order[module] = order.get(module, 0) + count
+
+    owners = [m for m in model.modules() if next(m.parameters(recurse=False), None) is not None]
+    hooks = [module.register_forward_hook(watch) for module in owners]
+    try:
+        batch.clone().call(model)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    # A container's own parameters, and those used without a call, may act anywhere: so, first.
+    ran = [module for module in order if next(module.children(), None) is None]
+    modules = [module for module in owners if module not in ran] + ran
+    costs = [_cost(module, order.get(module, 0)) for module in modules]
+    mixing = [at for at, module in enumerate(modules) if module in ran and _mixes(module)]
+    module_names = {module: name for name, module in model.named_modules()}
+    names = {p: name for name, p in model.named_parameters() if p.requires_grad and p.numel()}
+    layers = []
+    for at, module in enumerate(modules):
+        # Popping makes a tied parameter belong to one layer only.
+        own = {key: p for key, p in module.named_parameters(recurse=False) if p in names}
+        full = {key: names.pop(p) for key, p in own.items()}
+        if not own:
+            continue
+        following = next((other for other in mixing if other > at), None)
+        facts: dict[str, Any] = {"head": following is None and at >= max(mixing, default=0)}
+        if following is not None:
+            outputs = order[modules[following]] * TOUCH
+            facts["next_cost"] = costs[following] - outputs
+            facts["later_cost"] = outputs + sum(costs[following + 1 :])
+        plain = isinstance(module, nn.Linear) or (
+            isinstance(module, nn.Conv2d) and module.groups == 1
+        )
+        if plain and module in ran and "weight" in own and own.keys() <= {"weight", "bias"}:
+            units = len(own["weight"])
+            facts |= {"weight": full["weight"], "bias": full.get("bias"), "units": units}
+            facts["positions"] = max(1, round(order[module] / units))
+        sizes = {full[key]: p.numel() for key, p in own.items()}
+        layers.append(Layer(module_names[module] or "model", sizes, **facts))
+    if not layers:
+        raise InputError("The model has no parameter with requires_grad, so nothing to train.")
+    return Survey(tuple(layers), max(sum(costs), 2.0 * sum(layer.size for layer in layers)))
+
+
+def _mixes(module: nn.Module) -> bool:
+    return any(p.ndim > 1 for p in module.parameters(recurse=False))
+
+
+def _cost(module: nn.Module, outputs: float) -> float:
+    matrices = [p for p in module.parameters(recurse=False) if p.ndim > 1 and len(p)]
+    fan_in = 0 if isinstance(module, nn.Embedding) else sum(p[0].numel() for p in matrices)
+    return outputs * (2 * fan_in + TOUCH)

@@ -1,0 +1,5 @@
+"""Gradient steps for every agent, where it lives."""
+
+
+class Practice:
+    pass

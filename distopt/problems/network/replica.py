@@ -1,0 +1,98 @@
+"""A copy of the user's module on a device, in the mode that each use needs."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from distopt.data import Batch
+
+
+def untrained_norms(module: nn.Module) -> list[str]:
+    """The BatchNorm layers that came without statistics."""
+    return [
+        name
+        for name, norm in module.named_modules()
+        if isinstance(norm, _BatchNorm)
+        and norm.running_mean is not None
+        and norm.running_var is not None
+        and not norm.running_mean.any()
+        and bool((norm.running_var == 1).all())
+    ]
+
+
+class Replica:
+    """At rest it is ready to score: dropout off, untrained BatchNorm on the batch's statistics."""
+
+    def __init__(self, module: nn.Module, untrained: list[str], device: torch.device) -> None:
+        self.module = copy.deepcopy(module).to(device, memory_format=torch.contiguous_format)
+        self.norms = [self.module.get_submodule(name) for name in untrained]
+        self.parameters: dict[str, Tensor] = {
+            name: p for name, p in self.module.named_parameters() if p.requires_grad
+        }
+        for parameter in self.parameters.values():
+            parameter.data = parameter.data.contiguous()
+        self._rest()
+
+    def weights(self) -> Tensor:
+        """A copy of the trainable parameters, as one vector."""
+        return torch.cat([p.detach().flatten() for p in self.parameters.values()])
+
+    def wear(self, weights: Tensor) -> None:
+        sizes = [p.numel() for p in self.parameters.values()]
+        for parameter, values in zip(self.parameters.values(), weights.split(sizes), strict=True):
+            parameter.detach().copy_(values.view_as(parameter))
+
+    def prefer_channels_last(self, batch: Batch) -> None:
+        """Convolutions run about twice as fast so, but a `view` of their output then fails."""
+        filters = [p for p in self.module.parameters() if p.ndim == 4]
+        for layout in (torch.channels_last, torch.contiguous_format):
+            for parameter in filters:
+                parameter.data = torch.empty_like(parameter, memory_format=layout).copy_(parameter)
+            try:
+                batch.clone().call(self.module)
+            except RuntimeError:
+                continue
+            return
+
+    def measure_statistics(self, batch: Batch) -> None:
+        """Give untrained BatchNorm the running statistics of these weights on training data."""
+        if self.norms:
+            momenta = [norm.momentum for norm in self.norms]
+            for norm in self.norms:
+                norm.track_running_stats, norm.momentum = True, None  # a plain mean of chunks
+                norm.reset_running_stats()
+            for chunk in range(max(1, batch.size // 256)):
+                batch.slice(256 * chunk, 256 * chunk + 256).clone().call(self.module)
+            for norm, momentum in zip(self.norms, momenta, strict=True):
+                norm.momentum = momentum
+            self._rest()
+
+    @contextmanager
+    def exported(self) -> Iterator[nn.Module]:
+        """The module as its user will run it."""
+        for norm in self.norms:
+            norm.track_running_stats = True
+        try:
+            yield self.module.eval()
+        finally:
+            self._rest()
+
+    @contextmanager
+    def learning(self) -> Iterator[nn.Module]:
+        """Dropout on. BatchNorm that came with statistics keeps them."""
+        for part in self.module.train().modules():
+            if getattr(part, "running_mean", None) is not None and part not in self.norms:
+                part.eval()
+        try:
+            yield self.module
+        finally:
+            self._rest()
+
+    def _rest(self) -> None:
+        self.module.eval()
+        for norm in self.norms:
+            norm.training, norm.track_running_stats = True, False

@@ -1,0 +1,1 @@
+"""The gradient refiner: its settings, its optimisers, and its training loop."""

@@ -1,0 +1,141 @@
+"""The refiner's training loop."""
+
+import copy
+import math
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from distopt.data import Batch, Source
+from distopt.data.seeding import Generators
+from distopt.errors import InputError
+from distopt.population.streams import subseed
+from distopt.refine.newton import NewtonCG
+from distopt.refine.settings import Refiner
+
+_NOTE_EVERY = 10
+_CHUNK = 512  # of a gradient over all the data
+_STREAM_EPOCH = 50_000
+
+
+class Loss(Protocol):
+    @property
+    def maximize(self) -> bool: ...
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
+
+
+class Trainer:
+    """An optimiser over some parameters, and its place in the stream of training examples."""
+
+    def __init__(
+        self,
+        refiner: Refiner,
+        parameters: list[Tensor],
+        loss: Loss,
+        weight_decay: float,
+        source: Source,
+        seed: int,
+    ) -> None:
+        self.recipe = refiner.recipe()
+        self.parameters, self.loss, self.weight_decay = parameters, loss, weight_decay
+        self.source, self.seed = source, subseed(seed, "refiner")
+        self.lr = refiner.lr or self.recipe.lr
+        self.steps = refiner.steps or self.recipe.steps
+        self.batch_size = refiner.batch_size or self.recipe.batch_size
+        self.epoch = source.size or _STREAM_EPOCH
+        self.examples = min(self.batch_size or self.epoch, self.epoch)  # in one step
+        self.taken = 0
+        self.forget()
+
+    def forget(self) -> None:
+        """Start with a new optimiser: the old one's state belongs to other weights."""
+        self.optimizer = self.recipe.make(self.parameters)
+        if not isinstance(self.optimizer, torch.optim.Optimizer):
+            kind = type(self.optimizer).__name__
+            raise InputError(f"The refiner's factory gave a {kind}, not a torch.optim.Optimizer.")
+        self.rates = [self.lr or group["lr"] for group in self.optimizer.param_groups]
+
+    def train(
+        self,
+        module: nn.Module,
+        note: Callable[[], None] = lambda: None,
+        steps: int | None = None,
+        epochs: float | None = None,
+        lr: float | None = None,
+        decay: float = 0.0,
+        seconds: float = math.inf,
+    ) -> int:
+        """Take a turn, calling `note` every few steps. Returns the number of steps taken."""
+        if epochs is not None:
+            steps = math.ceil(epochs * self.epoch / self.examples)
+        steps, deadline = steps or self.steps, time.monotonic() + seconds
+        device = self.source.device
+        with (
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+            Generators(self.seed, self.taken).active(),
+            torch.enable_grad(),
+        ):
+            if device.type == "cuda":
+                torch.cuda.manual_seed(self.seed + self.taken)
+            for step in range(steps):
+                for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
+                    group["lr"] = (lr or rate) * math.exp(-decay * step)
+                self._step(module)
+                self.taken += 1
+                last = step + 1 == steps or time.monotonic() > deadline
+                if last or self.taken % _NOTE_EVERY == 0:
+                    note()
+                if last:
+                    break
+        module.zero_grad()
+        return step + 1
+
+    def state(self) -> dict[str, Any]:
+        return {"taken": self.taken, "optimizer": _on_host(self.optimizer.state_dict())}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.taken = state["taken"]
+        self.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
+
+    def _step(self, module: nn.Module) -> None:
+        fixed = None
+        if self.batch_size:
+            fixed = self.source.batch(self.seed, self.taken * self.batch_size, self.batch_size)
+        if isinstance(self.optimizer, NewtonCG) and fixed:
+            self.optimizer.descend(lambda: self._loss(module, fixed))
+            return
+
+        def closure() -> Any:
+            module.zero_grad()
+            total = 0.0
+            for batch, share in [(fixed, 1.0)] if fixed else self._everything():
+                loss = self._loss(module, batch) * share
+                loss.backward(inputs=self.parameters)
+                total += loss.detach()
+            return total
+
+        self.optimizer.step(closure)
+
+    def _everything(self) -> Iterable[tuple[Batch, float]]:
+        source = self.source.head(self.epoch)
+        size = source.size or self.epoch
+        return ((batch, batch.size / size) for batch in source.chunks(_CHUNK))
+
+    def _loss(self, module: nn.Module, batch: Batch) -> Tensor:
+        value = self.loss(batch.clone().call(module), batch.targets)
+        loss = -value if self.loss.maximize else value
+        if self.weight_decay:
+            loss = loss + self.weight_decay / 2 * sum(p.square().sum() for p in self.parameters)
+        return loss
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _on_host(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_on_host, value))
+    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
