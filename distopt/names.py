@@ -36,3 +36,9 @@ def import_reference(reference: str) -> Any:
         return attrgetter(attribute)(importlib.import_module(module))
     except (ImportError, AttributeError) as error:
         raise InputError(f"Cannot import {reference!r}: {error}.") from error
+
+
+def as_cell(text: str) -> str:
+    """Text for a CSV file, which a spreadsheet will not take for a formula."""
+    formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+    return f"'{text}" if formula and not re.fullmatch(r"[+-]?[\d.]+", text) else text

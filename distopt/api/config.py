@@ -1,0 +1,85 @@
+"""Settings as `config.json` holds them."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from distopt.algorithms import ALGORITHMS, Algorithm
+from distopt.api.settings import Settings
+from distopt.data import DATA_NAMES, Schema
+from distopt.errors import InputError
+from distopt.names import is_reference
+from distopt.refine.settings import Refiner
+
+OBJECT = "python object"
+"""The key of what stands in for a value that only Python can give."""
+_PATHS = ("data", "val", "test", "weights")
+_UNSAVED = ("callbacks", "out", "progress")
+
+
+def to_config(settings: Settings, schema: Schema) -> dict[str, Any]:
+    config = {name: _plain(value) for name, value in settings if name not in _UNSAVED}
+    for name in _PATHS:
+        value = config[name]
+        if isinstance(value, str) and value not in DATA_NAMES and os.path.exists(value):
+            config[name] = os.path.abspath(value)
+    return config | {"schema": schema.model_dump(mode="json")}
+
+
+def from_config(config: dict[str, Any], location: str, given: dict[str, Any]) -> dict[str, Any]:
+    """The stored settings, for those that are not `given`. Objects among them must be."""
+    stored = {name: config[name] for name in Settings.model_fields if name in config}
+    for name, value in stored.items():
+        if name not in given:
+            check_stored(name, value, location)
+    return stored | given
+
+
+def check_stored(name: str, value: Any, location: str) -> None:
+    """Refuse a stored setting that was an object, or that points at code in the run's folder."""
+    if isinstance(value, dict) and OBJECT in value:
+        raise InputError(
+            f"The run's {name} was a Python object ({value[OBJECT]}), which a run's folder does "
+            f"not hold. Give it again, as {name}=..."
+        )
+    if isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            check_stored(name, part, location)
+    elif is_reference(value):
+        steps = value.split(":")[0].split(".")
+        places = [Path(root, *steps).resolve() for root in (*sys.path, os.getcwd())]
+        inside = any(
+            place.is_relative_to(Path(location).resolve())
+            and (place.exists() or place.with_suffix(".py").exists())
+            for place in places
+        )
+        if inside or steps[0] in sys.stdlib_module_names:
+            raise InputError(
+                f"The run's {name} names the code {value!r}, which is not run on a file's word. "
+                f"If you trust it, give it yourself, as {name}=..."
+            )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Algorithm):
+        kind = type(value)
+        found = getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is kind
+        if ALGORITHMS.get(kind.name) is kind:
+            return {"name": kind.name, **_plain(dict(value))}
+        if found and kind.__module__ != "__main__":
+            return {"name": f"{kind.__module__}:{kind.__qualname__}", **_plain(dict(value))}
+        return {OBJECT: kind.__name__, **_plain(dict(value))}
+    if isinstance(value, Refiner):
+        return _plain(dict(value))
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: _plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple) and len(value) <= 1000:
+        parts = [_plain(part) for part in value]
+        if not any(isinstance(part, dict) and OBJECT in part for part in parts):
+            return parts
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return {OBJECT: getattr(value, "__name__", type(value).__name__)}

@@ -1,0 +1,38 @@
+"""What a finished run gives back."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Result:
+    """A figure that does not apply is None. All but the first three are in `result.json` too."""
+
+    model: nn.Module = field(repr=False)
+    """The best model on validation data: an ordinary module on the CPU, in eval mode."""
+    history: list[dict[str, Any]] = field(repr=False)
+    """The lines of `metrics.jsonl`."""
+    out: str | None
+    val_loss: float | None
+    val_accuracy: float | None
+    test_loss: float | None
+    test_accuracy: float | None
+    generations: int
+    evaluations: int
+    gradient_steps: int
+    seconds: float
+    actors: int
+    recoveries: int
+    stopped_by: str
+    """A limit's name, `callback` or `signal`."""
+    val_metrics: dict[str, float]
+    test_metrics: dict[str, float]
+    sparsity: float
+    """The share of the trainable weights that are exactly zero."""
+    findings: dict[str, Any]
+    """What the algorithm learnt beside the weights, such as the winner's schedule in `pbt`."""
+
+    def figures(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)[3:]}

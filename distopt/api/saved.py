@@ -1,0 +1,107 @@
+"""Using a run's model: `load`, `evaluate` and `predict`."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from distopt.api.config import OBJECT, check_stored
+from distopt.data import Schema, Source, load_data, load_examples, load_inputs
+from distopt.errors import InputError
+from distopt.models import build_model
+from distopt.problems.network import figures
+from distopt.problems.objectives import class_report, resolve_objective
+from distopt.runs.folder import RunFolder
+
+Location = str | os.PathLike[str]
+
+
+def load(out: Location, model: Any = None) -> nn.Module:
+    """The run's best model, on the CPU and in eval mode.
+
+    If the model was given to `fit` as an object, give one like it; it is copied, not changed.
+    """
+    return _Saved(out, model).model
+
+
+def evaluate(
+    out: Location, data: Any = None, model: Any = None, loss: Any = None
+) -> dict[str, Any]:
+    """The model's loss and, for a classifier, its accuracy, per-class figures and confusion matrix.
+
+    Without `data`: on the run's test data, or else on its validation data.
+    """
+    saved = _Saved(out, model)
+    split, source = (
+        ("given", load_examples(data, saved.schema)) if data is not None else saved.own_data()
+    )
+    outputs, targets = saved.run(source)
+    found: dict[str, Any] = {"data": split, "examples": len(targets), "loss": None}
+    if loss is not None or OBJECT not in str(saved.config["loss"]):
+        spec = saved.setting("loss") if loss is None else loss
+        costs = saved.setting("costs") if spec == "cost" else None
+        objective = resolve_objective(spec, costs=costs).checked(outputs[:16], targets[:16])
+        found["loss"] = float(objective(outputs, targets))
+    if saved.schema.task == "classification":
+        report = class_report(outputs, targets, saved.schema.classes)
+        hits = sum(row[at] for at, row in enumerate(report["confusion"]))
+        found |= {"accuracy": hits / len(targets), **report}
+    return found
+
+
+def predict(
+    out: Location, paths: Location | Sequence[Location], model: Any = None
+) -> list[dict[str, Any]]:
+    """For each example in some files: its `input`, and its `class` and `score`, or its `value`."""
+    saved = _Saved(out, model)
+    paths = [paths] if isinstance(paths, str | os.PathLike) else paths
+    names, source = load_inputs(paths, saved.schema)
+    outputs = saved.run(source)[0].reshape(len(names), -1)
+    classes = saved.schema.classes
+    if not classes:
+        return [
+            {"input": name, "value": row} for name, row in zip(names, outputs.tolist(), strict=True)
+        ]
+    if outputs.shape[1] == 1:  # one logit for two classes
+        outputs = torch.cat([torch.zeros_like(outputs), outputs], 1)
+    scores, picks = outputs.softmax(1).max(1)
+    return [
+        {
+            "input": name,
+            "class": classes[pick] if pick < len(classes) else str(pick),
+            "score": score,
+        }
+        for name, pick, score in zip(names, picks.tolist(), scores.tolist(), strict=True)
+    ]
+
+
+class _Saved:
+    def __init__(self, out: Location, model: Any) -> None:
+        with RunFolder.open(out) as folder:
+            self.config, self.location = folder.read_config(), folder.location
+            state, _ = folder.read_model()
+        self.schema = Schema(**self.config["schema"])
+        self.model = build_model(self.setting("model") if model is None else model, self.schema, 0)
+        try:
+            self.model.cpu().eval().load_state_dict(state)
+        except RuntimeError as error:
+            raise InputError(f"The model does not match the run's weights. {error}") from error
+
+    def setting(self, name: str) -> Any:
+        check_stored(name, self.config[name], self.location)
+        return self.config[name]
+
+    def own_data(self) -> tuple[str, Source]:
+        if self.config["test"] is not None and OBJECT not in str(self.config["test"]):
+            return "test", load_examples(self.setting("test"), self.schema)
+        parts = (self.setting(name) for name in ("data", "val"))
+        data = load_data(*parts, seed=self.config["seed"], schema=self.schema)
+        return ("test", data.test) if data.test else ("validation", data.val)
+
+    def run(self, source: Source) -> tuple[torch.Tensor, torch.Tensor]:
+        try:
+            return figures.predict(self.model, source)
+        except RuntimeError as error:
+            raise InputError(f"The model cannot take this data: {error}") from error

@@ -1,0 +1,92 @@
+"""`distopt algorithms` and `distopt settings`: help that is read off the declarations."""
+
+import inspect
+import textwrap
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from distopt.algorithms import ALGORITHMS, Algorithm, find_algorithm
+from distopt.algorithms.base import Terrain
+from distopt.api.settings import Settings
+from distopt.cli.text import table
+from distopt.options import Options
+from distopt.refine.settings import Refiner
+
+_TERRAINS: dict[Terrain, str] = {"blocks": "blocks", "whole": "layers=all", "function": "functions"}
+_BOUNDS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
+
+
+def algorithms(name: str | None) -> tuple[Any, str]:
+    if name is None:
+        summaries = {key: _prose(kind).split("\n\n")[0] for key, kind in ALGORITHMS.items()}
+        lines = table((key, " ".join(text.split())) for key, text in summaries.items())
+        return summaries, f"{lines}\n\n`distopt algorithms NAME` shows one's settings."
+    kind = find_algorithm(name)
+    entries = describe(kind, "algorithm.")
+    for field, entry in zip(kind.model_fields, entries, strict=True):
+        entry["default"] = {title: getattr(kind().on(on), field) for on, title in _TERRAINS.items()}
+    sizes = {title: kind.populations[on] for on, title in _TERRAINS.items()}
+    own = len(kind.model_fields) - len(Algorithm.model_fields)  # these come first
+    entries = entries[len(entries) - own :] + entries[: len(entries) - own]
+    population = {
+        "name": "population",
+        "default": sizes,
+        "range": f">= {kind.smallest}",
+        "about": "",
+    }
+    found = {
+        "name": kind.title(),
+        "about": _prose(kind),
+        "paper": kind.paper,
+        "settings": [population, *entries],
+    }
+    head = f"{kind.title()}: {_prose(kind)}\n\nPaper: {kind.paper or 'none'}"
+    return found, f"{head}\n\n{_listing([population, *entries])}"
+
+
+def settings() -> tuple[Any, str]:
+    entries = describe(Settings) + describe(Refiner, "refiner.")
+    return {"settings": entries}, _listing(entries)
+
+
+def describe(options: type[Options], prefix: str = "") -> list[dict[str, Any]]:
+    """Each field's name, default, range and docstring."""
+    options.model_rebuild()
+    return [
+        {
+            "name": prefix + name,
+            "default": field.default,
+            "range": _range(field),
+            "about": " ".join((field.description or "").split()),
+        }
+        for name, field in options.model_fields.items()
+    ]
+
+
+def _prose(kind: type) -> str:
+    return inspect.cleandoc(kind.__doc__ or "")
+
+
+def _range(field: FieldInfo) -> str:
+    if get_origin(field.annotation) is Literal:
+        return " | ".join(map(str, get_args(field.annotation)))
+    limits = [
+        (sign, getattr(rule, key, None)) for rule in field.metadata for key, sign in _BOUNDS.items()
+    ]
+    return ", ".join(f"{sign} {limit}" for sign, limit in limits if limit is not None)
+
+
+def _listing(entries: list[dict[str, Any]]) -> str:
+    lines = []
+    for entry in entries:
+        default = entry["default"]
+        if isinstance(default, dict):
+            values = set(default.values())
+            each = ", ".join(f"{value} on {on}" for on, value in default.items())
+            default = values.pop() if len(values) == 1 else each
+        lines.append(
+            f"{entry['name']} = {default}" + (f"   ({entry['range']})" if entry["range"] else "")
+        )
+        lines += textwrap.wrap(entry["about"], 96, initial_indent="    ", subsequent_indent="    ")
+    return "\n".join(lines)

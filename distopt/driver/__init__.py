@@ -1,0 +1,1 @@
+"""The process that the user started: it asks for generations, and keeps the record."""

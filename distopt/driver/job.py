@@ -1,0 +1,48 @@
+"""A run, as the driver is given it."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from distopt.engine.coordinator import Coordinator, Search
+from distopt.population.crew import Crew, Seat
+from distopt.population.shard import Problem, Shard
+from distopt.report import Report
+from distopt.runtime.placement import Request
+
+
+@dataclass(frozen=True)
+class Cargo:
+    """What each agent actor is built from."""
+
+    problem: Callable[[Seat], Problem]
+    seed: int
+    exact: bool
+    algorithm: type
+    """Its moves run in the actors, so its code must reach them."""
+
+
+@dataclass(frozen=True)
+class Job:
+    search: Search
+    problem: Callable[[Seat], Problem]
+    request: Request
+    """With `actors=0`, the run stays in this process."""
+    exact: bool = False
+    address: str | None = None
+    callbacks: Sequence[Callable[[Report], Any]] = ()
+    fingerprint: str = ""
+    """Of the data, to tell whether a checkpoint's losses still hold."""
+
+    @property
+    def cargo(self) -> Cargo:
+        return Cargo(self.problem, self.search.seed, self.exact, type(self.search.algorithm))
+
+
+def make_shard(cargo: Cargo, seat: Seat) -> Shard:
+    return Shard(cargo.problem(seat), cargo.seed, cargo.exact)
+
+
+def make_coordinator(search: Search, crew: Crew) -> Coordinator:
+    return Coordinator(copy.deepcopy(search), crew)  # a job can be run again after a fault

@@ -1,0 +1,1 @@
+"""The coordinator: generations, budgets and schedules, on scalars and without Ray."""

@@ -1,0 +1,234 @@
+"""The coordinator: it runs an algorithm's generations on a crew, within a budget."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from distopt.algorithms import Algorithm
+from distopt.engine.budget import Anchor, Budget
+from distopt.engine.course import Course, Standing
+from distopt.errors import RunError
+from distopt.population.crew import Crew
+from distopt.population.handle import BudgetSpent, Ledger, Population
+from distopt.report import Report
+
+ANSWER = "answer"
+"""The one-row slot from which a population of another size can start."""
+LOST_GENERATIONS = 3
+"""A run fails after this many generations in a row in which no agent has a finite loss."""
+IDLE_GENERATIONS = 1000
+DIVERSITY_EVERY = 7
+DIVERSITY_AGENTS = 8
+_COUNTERS = (
+    "generation",
+    "width",
+    "age",
+    "evaluations",
+    "finite_evaluations",
+    "record",
+    "progress",
+)
+
+
+@dataclass(frozen=True)
+class Search:
+    """What the coordinator is to do."""
+
+    algorithm: Algorithm
+    course: Course
+    population: int
+    seed: int
+    budget: Budget
+
+
+@dataclass
+class Stretch:
+    """Some generations, and what the driver is to do next."""
+
+    reports: list[Report]
+    stopped_by: str | None = None
+    save: bool = False
+    """The next generation may run out of evaluations, so this is the place to resume from."""
+    torn: bool = False
+    """The last generation did, so this is not."""
+
+
+class Coordinator:
+    """It knows losses, ranks, distances and ages. The rows stay with the crew."""
+
+    def __init__(self, search: Search, crew: Crew) -> None:
+        self.algorithm, self.course, self.budget = search.algorithm, search.course, search.budget
+        algorithm = search.algorithm
+        self.pop = Population(
+            crew, search.population, search.seed, algorithm.noise, algorithm.mirror
+        )
+        self.pop.allowance = self.budget.evaluations
+        self.anchor = Anchor()
+        self.last = Report(generation=0, evaluations=0, gradient_steps=0, seconds=0.0, progress=0.0)
+        self.costliest = 3 * search.population  # evaluations in one generation
+        self.lost = self.idle = 0
+        self._origin: float | None = None  # the clock's reading when the run's was 0
+        self._warned = False
+        self._sketches: list[tuple[Report, Callable[[], np.ndarray]]] = []
+
+    def advance(self, seconds: float) -> Stretch:
+        """Run at least one generation unless the run is over, and go on for about `seconds`."""
+        began, stretch = time.monotonic(), Stretch([])
+        if self._origin is None:
+            self._origin = began - self.last.seconds
+        while not (reason := self._stopped_by()):
+            if stretch.reports and time.monotonic() - began >= seconds:
+                break
+            room = (self.budget.evaluations or math.inf) - self.pop.evaluations
+            if room < 2 * self.costliest and self.pop.generation and not self._warned:
+                stretch.save = self._warned = True
+                break
+            stretch.torn = not self._generation()
+            stretch.reports.append(self.last)
+        stretch.stopped_by = reason
+        self.pop.dispatcher.flush()
+        for report, sketch in self._sketches:
+            report.diversity = float(np.sqrt(sketch().var(0).sum()))
+        self._sketches.clear()
+        return stretch
+
+    def finish(self, completed: bool) -> Report:
+        """Settle on the result. Returns the last generation's report, with what that added."""
+        if self.pop.evaluations and not self.pop.finite_evaluations:
+            raise self._all_lost()
+        report, began = replace(self.last), time.monotonic()
+        self.pop.allowance = None
+        self.course.finish(self.pop, self.algorithm, report, self.budget if completed else None)
+        self.pop.dispatcher.flush()
+        if report.gradient_steps > self.last.gradient_steps:
+            report.seconds += time.monotonic() - began
+        return report
+
+    def findings(self) -> dict[str, Any]:
+        started = self.algorithm.home in self.pop.ledgers
+        return self.algorithm.findings(self.pop) if started else {}
+
+    def state(self) -> dict[str, Any]:
+        """All that a checkpoint needs from here. The crew is idle afterwards."""
+        pop = self.pop
+        if self.algorithm.home in pop.ledgers:
+            pop.keep(ANSWER, self.algorithm.answer(pop))
+        pop.dispatcher.flush()
+        totals = ("generation", "evaluations", "gradient_steps", "seconds", "progress")
+        return {
+            "size": pop.size,
+            "counters": {name: getattr(pop, name) for name in _COUNTERS},
+            "algorithm": pop.state,
+            "ledgers": {slot: asdict(ledger) for slot, ledger in pop.ledgers.items()},
+            "course": self.course.memory,
+            "standing": asdict(self.course.standing),
+            "budget": asdict(self.budget),
+            "anchor": asdict(self.anchor),
+            "totals": {name: getattr(self.last, name) for name in totals},
+            "strikes": (self.lost, self.idle, self.costliest),
+        }
+
+    def restore(self, state: dict[str, Any]) -> list[str]:
+        """Take up a checkpoint. Returns the slots whose rows the driver is to load."""
+        pop, same = self.pop, state["size"] == self.pop.size
+        pop.reset(state["counters"]["width"])
+        for name, value in state["counters"].items():
+            setattr(pop, name, value)
+        pop.state = state["algorithm"] if same else {}
+        for slot, ledger in state["ledgers"].items():
+            if same or slot == ANSWER:
+                pop.declare(slot, rows=len(ledger["losses"]))
+                pop.ledgers[slot] = Ledger(**ledger)
+        self.course.memory, self.course.standing = state["course"], Standing(**state["standing"])
+        self.last, self.anchor = Report(**state["totals"]), Anchor(**state["anchor"])
+        self.lost, self.idle, costliest = state["strikes"]
+        self.costliest = max(self.costliest, costliest)
+        if state["budget"] != asdict(self.budget):
+            self.anchor = Anchor(self.last.progress, self._share())
+        pop.dispatcher.flush()
+        return list(pop.ledgers)
+
+    def adjust(self, resized: bool, new_data: bool) -> None:
+        """After `restore` and the rows: take in what has changed since the checkpoint."""
+        if resized and ANSWER in self.pop.ledgers:
+            self.course.regroup(self.pop, self.pop.borrow(ANSWER, 0))
+        if new_data:
+            self.course.renew(self.pop)
+        self.pop.dispatcher.flush()
+
+    def _generation(self) -> bool:
+        """Returns whether the evaluations lasted to its end."""
+        pop, algorithm, began = self.pop, self.algorithm, self.pop.evaluations
+        pop.begin(pop.generation + 1)
+        pop.progress = self.last.progress
+        report = Report(pop.generation, began, self.last.gradient_steps, 0.0, 0.0)
+        whole = True
+        try:
+            self.course.before(pop, algorithm, report)
+            algorithm.advance(pop)
+        except BudgetSpent:
+            whole = False
+        pop.age += 1
+        self._describe(report)
+        self._watch(report, pop.evaluations - began)
+        if whole:
+            self.course.after(pop, algorithm, report, self.budget)
+        report.seconds = self._seconds()
+        report.actor_seconds, pop.dispatcher.busy = (
+            pop.dispatcher.busy,
+            [0.0] * len(pop.dispatcher.busy),
+        )
+        self.last = report
+        report.progress = self.anchor.progress_at(self._share())
+        return whole
+
+    def _describe(self, report: Report) -> None:
+        pop, home = self.pop, self.algorithm.home
+        report.evaluations, report.seconds, report.step = pop.evaluations, self._seconds(), pop.step
+        report.exploration, report.intensification = pop.exploration, pop.intensification
+        report.extra = pop.extra
+        if home not in pop.ledgers:
+            return
+        losses = pop.standing(home)
+        losses = np.sort(losses[np.isfinite(losses)]) * (-1 if self.course.maximize else 1)
+        if len(losses):
+            report.best, report.median, report.worst = losses[[0, len(losses) // 2, -1]].tolist()
+        if pop.generation % DIVERSITY_EVERY == 1 and pop.size > 1:
+            some = np.linspace(0, pop.size - 1, min(pop.size, DIVERSITY_AGENTS)).astype(int)
+            self._sketches.append((report, pop.sketch_later(home, some)))
+
+    def _watch(self, report: Report, evaluations: int) -> None:
+        self.costliest = max(self.costliest, evaluations)
+        self.lost = self.lost + 1 if report.best is None else 0
+        self.idle = 0 if evaluations else self.idle + 1
+        if self.lost >= LOST_GENERATIONS:
+            raise self._all_lost()
+        if self.idle >= IDLE_GENERATIONS:
+            raise RunError(f"The algorithm has moved no agent for {self.idle} generations.")
+
+    def _all_lost(self) -> RunError:
+        if not self.pop.evaluations:
+            return RunError(f"The algorithm never scores its slot {self.algorithm.home!r}.")
+        return RunError(
+            f"Every agent's loss is NaN or infinite in generation {self.pop.generation}. "
+            "Check the loss and the data, or take a smaller algorithm.step."
+        )
+
+    def _seconds(self) -> float:
+        assert self._origin is not None
+        return time.monotonic() - self._origin
+
+    def _shares(self) -> dict[str, float]:
+        return self.budget.shares(self.last.generation, self.last.evaluations, self.last.seconds)
+
+    def _share(self) -> float:
+        return max(self._shares().values(), default=0.0)
+
+    def _stopped_by(self) -> str | None:
+        standing = self.course.standing
+        spent = next((name for name, share in self._shares().items() if share >= 1), None)
+        return self.budget.judge(standing.loss, standing.judged - standing.generation) or spent

@@ -1,0 +1,240 @@
+"""The course of a network's search: blocks, batches, validation and hand-overs."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from distopt.algorithms import Algorithm
+from distopt.algorithms.base import Turn
+from distopt.engine.budget import Budget
+from distopt.engine.course import Standing
+from distopt.population.handle import Population
+from distopt.population.orders import Borrow
+from distopt.problems.network.frames import RANK, SAMPLES
+from distopt.problems.network.itinerary import next_stop
+from distopt.problems.network.keeper import signed
+from distopt.problems.network.task import NetworkTask
+from distopt.report import Report
+
+GENERATION_COST = 4e8
+"""A generation's messages, in floating-point operations."""
+REVIEW_PACE = 20
+"""The work between validations, as a multiple of one."""
+FRAME_PACE = 12
+"""The work on a layer between measurements of its frame, as a multiple of one."""
+SETTLING = {True: 200, False: 50}
+"""The generations of a whole vector, or the blocks, over which steps keep their first size."""
+
+
+class NetworkCourse:
+    """A block is searched on one batch for a stint, and then its answer joins the base network.
+
+    The whole weight vector is one block that never ends, and gets a new batch each generation.
+    """
+
+    def __init__(self, task: NetworkTask) -> None:
+        self.stops, self.whole = task.stops, task.whole
+        self.doubled = task.link_share is not None
+        self.maximize = task.objective.maximize
+        self.forward_cost = task.forward_cost
+        self.regression = task.data.schema.task == "regression"
+        self.fixed_batch = task.fixed_batch
+        self.review_cost = 4 * task.forward_cost * (task.data.val.size or 5000) + GENERATION_COST
+        # The refiner itself may hold the user's code, which the coordinator has no use for.
+        fields = {"when", "patience", "tolerance"}
+        self.handing = task.refiner and task.refiner.model_dump(include=fields)
+        self.standing = Standing()
+        zeros = [0] * len(self.stops)
+        self.memory: dict[str, Any] = {
+            "stop": None,  # the open block's, if one is
+            "visits": list(zeros),
+            "work": list(zeros),  # spent on each stop
+            "framed": [None] * len(self.stops),  # own and others' work when last measured
+            "total": 0.0,
+            "reviewed": None,  # the total at the last validation
+            "cursor": 0,
+            "evaluations": 0,
+            "gradient_steps": 0,
+            "probe": None,  # generation and loss
+            "handed": 0,  # the generation of the last hand-over
+            "calm": 1.0,
+            "misses": 0,
+        }
+
+    def before(self, pop: Population, algorithm: Algorithm, report: Report) -> None:
+        memory = self.memory
+        if memory["reviewed"] is None:
+            self._review(pop, None, report)
+        pop.step = algorithm.step * self._cooling(pop, algorithm)
+        if memory["stop"] is None:
+            self._open(pop, algorithm)
+        elif self.whole and not self.fixed_batch:
+            self._next_batch(pop)
+        report.block = self.stops[memory["stop"]].layer.name
+
+    def after(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
+        memory = self.memory
+        stop = self.stops[memory["stop"]]
+        scored, memory["evaluations"] = pop.evaluations - memory["evaluations"], pop.evaluations
+        self._spend(scored * stop.batch_size * stop.cost + GENERATION_COST)
+        self._spend(pop.gradient_steps * self._gradient_cost(64))
+        memory["gradient_steps"] += pop.gradient_steps
+        pause = self.whole or pop.age >= algorithm.stint
+        turn = self._turn(pop, algorithm, report, budget, pause)
+        if turn:
+            left = budget.seconds - report.seconds if budget.seconds else math.inf
+            self._refine(pop, algorithm, report, turn, left)
+        elif pause and not self.whole:
+            self._close(pop, algorithm.answer(pop), self._share(pop, algorithm))
+        since = memory["total"] - memory["reviewed"]
+        pace = min(REVIEW_PACE * self.review_cost, max(memory["reviewed"], self.review_cost))
+        impatient = (
+            budget.patience and report.generation - self.standing.judged >= budget.patience / 2
+        )
+        if (pause or turn) and (since >= pace or impatient):
+            self._review(pop, algorithm, report)
+        report.gradient_steps = memory["gradient_steps"]
+
+    def finish(
+        self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget | None
+    ) -> None:
+        if self.memory["reviewed"] is None:
+            self._review(pop, None, report)
+        elif (
+            budget and self.handing and self.handing["when"] == "end" and not self.memory["handed"]
+        ):
+            self._review(pop, algorithm, report)
+            self._refine(pop, algorithm, report, Turn(), math.inf)
+        self._review(pop, algorithm, report)
+        report.gradient_steps = self.memory["gradient_steps"]
+
+    def regroup(self, pop: Population, answer: Borrow) -> None:
+        if self.memory["stop"] is not None:
+            self._close(pop, answer, 1.0)
+
+    def renew(self, pop: Population) -> None:
+        pop.expire()
+        self.memory |= {"calm": 1.0, "misses": 0, "probe": None}
+        if self.memory["reviewed"] is not None:
+            self.standing = Standing()
+            self.standing.update(
+                signed(pop.ask("revalidate")["loss"], self.maximize), pop.generation
+            )
+
+    def _open(self, pop: Population, algorithm: Algorithm) -> None:
+        memory = self.memory
+        at = memory["stop"] = next_stop(self.stops, memory["visits"], memory["work"])
+        stop, visit = self.stops[at], memory["visits"][at]
+        if self._frame_is_stale(at):
+            pop.tell("install", stop=at, frame=pop.commission("measure", stop=at, visit=visit)[1])
+            memory["framed"][at] = memory["work"][at], memory["total"] - memory["work"][at]
+        memory["visits"][at] += 1
+        pop.tell("enter", stop=at, visit=visit, step=pop.step)
+        pop.reset(stop.cut.width * (2 if self.doubled else 1))
+        self._next_batch(pop)
+        self._spend(2 * self.forward_cost * stop.batch_size)
+        algorithm.start(pop)
+
+    def _frame_is_stale(self, at: int) -> bool:
+        memory, layer = self.memory, self.stops[at].layer
+        if memory["framed"][at] is None:
+            return True
+        own, others = memory["framed"][at]
+        own_now, others_now = memory["work"][at], memory["total"] - memory["work"][at]
+        if others_now - others < GENERATION_COST and not self.regression:
+            return False  # its inputs are as they were, and so is the unit of its outputs
+        examples = 500 + SAMPLES / layer.positions
+        cost = 4 * self.forward_cost * examples + 24 * SAMPLES * layer.fan_in * min(
+            layer.fan_in, RANK
+        )
+        return bool(own_now - own >= min(FRAME_PACE * cost, own) and own_now - own >= own / 10)
+
+    def _next_batch(self, pop: Population) -> None:
+        pop.tell("seek", cursor=self.memory["cursor"])
+        self.memory["cursor"] += self.stops[self.memory["stop"]].batch_size
+        pop.expire()
+
+    def _close(self, pop: Population, answer: Borrow, share: float) -> None:
+        pop.tell("commit", row=answer, share=share)
+        self.memory["stop"] = None
+
+    def _cooling(self, pop: Population, algorithm: Algorithm) -> float:
+        """Schedules follow the work done, not the budget, so a longer run extends a shorter one."""
+        time = pop.generation if self.whole else sum(self.memory["visits"])
+        return float((1 + time / SETTLING[self.whole]) ** -algorithm.decay)
+
+    def _share(self, pop: Population, algorithm: Algorithm) -> float:
+        if self.whole:
+            return 1.0
+        return float(algorithm.inherit * self._cooling(pop, algorithm) * self.memory["calm"])
+
+    def _candidate(self, pop: Population, algorithm: Algorithm | None) -> dict[str, Any]:
+        """The search's present network, as arguments for the keeper."""
+        if algorithm is None or self.memory["stop"] is None or algorithm.home not in pop.ledgers:
+            return {"row": None, "share": 0.0}
+        return {"row": algorithm.answer(pop), "share": self._share(pop, algorithm)}
+
+    def _gradient_cost(self, examples: int) -> float:
+        return 6 * self.forward_cost * examples + GENERATION_COST / 10
+
+    def _spend(self, work: float) -> None:
+        self.memory["work"][self.memory["stop"]] += work
+        self.memory["total"] += work
+
+    def _review(self, pop: Population, algorithm: Algorithm | None, report: Report) -> None:
+        memory = self.memory
+        report.validation = pop.ask("review", **self._candidate(pop, algorithm))
+        loss = signed(report.validation["loss"], self.maximize)
+        memory["misses"] = 0 if loss < self.standing.loss else memory["misses"] + 1
+        if memory["misses"] and memory["misses"] % 2 == 0:
+            memory["calm"] = max(memory["calm"] / 2, 1 / 32)
+        self.standing.update(loss, report.generation if algorithm else 0)
+        memory["reviewed"] = memory["total"]
+
+    def _turn(
+        self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget, pause: bool
+    ) -> Turn | None:
+        """The refiner's turn, if one is due."""
+        if not self.handing:
+            return None
+        if algorithm.refiner:
+            return algorithm.hand_over(pop)
+        when = self.handing["when"]
+        if when == "end":
+            due = bool(budget.seconds and report.seconds >= budget.seconds / 2)
+        elif when == "stagnation":
+            due = pause and self._stagnates(pop, algorithm, report.generation)
+        else:
+            due = report.generation % when == 0
+        return Turn() if due else None
+
+    def _stagnates(self, pop: Population, algorithm: Algorithm, generation: int) -> bool:
+        assert self.handing
+        if self.memory["probe"] is None:
+            self.memory["probe"] = 0, pop.ask("probe", row=None, share=0.0)
+        then, old = self.memory["probe"]
+        if generation - then < self.handing["patience"]:
+            return False
+        new = pop.ask("probe", **self._candidate(pop, algorithm))
+        self.memory["probe"] = generation, new
+        gain = signed(old, self.maximize) - signed(new, self.maximize)
+        return not gain > self.handing["tolerance"] * abs(old)
+
+    def _refine(
+        self, pop: Population, algorithm: Algorithm, report: Report, turn: Turn, seconds: float
+    ) -> None:
+        memory, candidate = self.memory, self._candidate(pop, algorithm)
+        reply, weights = pop.commission("refine", **candidate, **asdict(turn), seconds=seconds)
+        if self.whole and candidate["row"] and not self.doubled:
+            pop.recentre(candidate["row"])  # the agents keep their places around the refined leader
+        else:
+            memory["stop"] = None
+        pop.tell("adopt", weights=weights)
+        pop.expire()
+        pop.dispatcher.flush()
+        report.handover, examples = reply.value
+        assert report.handover
+        memory["gradient_steps"] += report.handover.steps
+        memory["total"] += report.handover.steps * self._gradient_cost(examples)
+        memory["probe"] = report.generation, report.handover.after
+        memory["handed"] = report.generation
