@@ -32,6 +32,9 @@ def serve(folder: str) -> None:
 
 
 def _serve(door: socket.socket) -> None:
+    from ray._private.utils import set_kill_on_parent_death_linux
+
+    set_kill_on_parent_death_linux()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     with open(os.devnull, "r+b") as nowhere:  # The keeper's pipes must end with the keeper.
         os.dup2(nowhere.fileno(), 0)

@@ -31,7 +31,7 @@ SETTINGS = {
 }
 AGENTS = ("--dashboard_agent_command", "--runtime_env_agent_command")
 AGENT_PORTS = ("metrics_agent", "metrics_export", "dashboard_agent_listen", "runtime_env_agent")
-IDLE = "sh -c 'exec sleep 2147483647'"
+IDLE = "sh -c 'exec cat'"
 """The raylet insists on running its two agents. They take seconds to start and no run uses them."""
 
 
@@ -89,7 +89,7 @@ def start_node(folder: str, gpus: int | None) -> Any:
         include_log_monitor=False,
         _system_config=dict(SETTINGS),  # type: ignore[arg-type]
     )
-    return BareNode(parameters, head=True, shutdown_at_exit=False, spawn_reaper=False)
+    return BareNode(parameters, head=True, shutdown_at_exit=False, spawn_reaper=True)
 
 
 def kill_session() -> None:
@@ -120,6 +120,7 @@ def main() -> None:
             print(json.dumps([node.address, folder]), flush=True)
             sys.stdin.read()
         finally:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
             kill_session()
 
 

@@ -1,5 +1,6 @@
 """Opens a cluster: the one at an address, the caller's own Ray, or a private local one."""
 
+import ctypes
 import json
 import logging
 import os
@@ -98,15 +99,24 @@ def _joined(address: str) -> Iterator[None]:
         )
     with ExitStack() as stack:
         try:
-            if address != "auto":  # Ray itself would try for minutes.
-                parts = urlsplit(f"//{address}")
-                if not parts.hostname or parts.port is None:
-                    raise ValueError("an address is host:port, or 'auto'")
-                socket.create_connection((parts.hostname, parts.port), CONNECT_SECONDS).close()
+            if address != "auto":
+                _knock(address)
             stack.enter_context(_connected(address, {"RAY_gcs_server_port_wait_time_s": "1"}))
         except (OSError, ValueError, RuntimeError) as error:
             raise InputError(f"Cannot join a Ray cluster at {address}: {error}") from None
         yield
+
+
+def _knock(address: str) -> None:
+    """Fail at once unless a gRPC server is at the address. Ray itself would try for minutes."""
+    parts = urlsplit(f"//{address}")
+    if not parts.hostname or parts.port is None:
+        raise ValueError("an address is host:port, or 'auto'")
+    with socket.create_connection((parts.hostname, parts.port), CONNECT_SECONDS) as line:
+        if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+            line.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+            if line.recv(4, socket.MSG_WAITALL)[3:] != b"\x04":  # HTTP/2's SETTINGS frame.
+                raise ConnectionError("what answers there is not Ray's head (usually port 6379)")
 
 
 @contextmanager
@@ -152,12 +162,22 @@ def _connected(address: str, variables: dict[str, str | None], **options: Any) -
         import ray
         from ray._private import ray_constants, utils, worker
 
+    connect = worker.connect
+
+    def connect_from_a_node(node: Any, *args: Any, **named: Any) -> None:
+        if not os.path.exists(node.raylet_socket_name):  # Ray would abort the process.
+            raise ConnectionError(
+                "this machine is not one of its nodes. Run there, or use `ray job submit`."
+            )
+        connect(node, *args, **named)
+
     logger = logging.getLogger("ray")
     level = logger.level
     try:
         with (
             _environment(variables),
             _sigterm_kept(),
+            mock.patch.object(worker, "connect", connect_from_a_node),
             mock.patch.object(utils, "set_sigterm_handler"),
             mock.patch.object(worker, "listen_error_messages"),  # It prints to standard output.
             mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
@@ -201,9 +221,10 @@ def _environment(variables: dict[str, str | None]) -> Iterator[None]:
 @contextmanager
 def _sigterm_kept() -> Iterator[None]:
     """Ray's C++ core takes SIGTERM over when it connects, and resets it when it leaves."""
-    handler = signal.getsignal(signal.SIGTERM)
+    sigaction = ctypes.CDLL(None).sigaction  # Unlike signal.signal, it works in any thread.
+    action = ctypes.create_string_buffer(512)
+    sigaction(signal.SIGTERM, None, action)
     try:
         yield
     finally:
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
+        sigaction(signal.SIGTERM, action, None)

@@ -1,0 +1,35 @@
+"""A user's program on a private Ray. It says when it is ready, and then waits for a line."""
+
+import os
+import signal
+import sys
+import threading
+
+import ray  # noqa: F401  Importing it first must not undo the isolation.
+
+from distopt.runtime.placement import Request
+from distopt.runtime.session import open_cluster
+from distopt.runtime.team import Team
+from tests.runtime.toys import Boss, Holder
+
+signals = []
+for number in (signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, lambda received, _: signals.append(received))
+variables = dict(os.environ)
+
+
+def run():
+    with open_cluster(None) as cluster:
+        plan = cluster.place(Request(1, device="cpu"))
+        with Team(cluster, plan, None, Holder, Boss) as team:
+            print(cluster.address, flush=True)
+            sys.stdin.readline()
+            print(team.call("follow", 3), flush=True)
+
+
+run()
+thread = threading.Thread(target=run)  # A second cluster, with another token.
+thread.start()
+thread.join()
+signal.raise_signal(signal.SIGTERM)
+print(len(signals), dict(os.environ) == variables)

@@ -1,0 +1,95 @@
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from distopt.errors import InputError
+from distopt.runtime.placement import Node, Request, plan
+
+GB = 10**9
+
+
+def nodes(*cores, gpus=0, memory=1000 * GB):
+    return [
+        Node(f"n{i}", f"host{i}", c, c, gpus, gpus, memory, memory) for i, c in enumerate(cores)
+    ]
+
+
+def shape(chosen):
+    return [(seat.node, seat.threads) for seat in chosen.seats]
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(
+    cores=st.lists(st.integers(1, 16), min_size=1, max_size=5),
+    gpus=st.integers(0, 4),
+    request=st.builds(
+        Request,
+        actors=st.sampled_from(["auto", "per-agent"]) | st.integers(1, 40),
+        population=st.integers(1, 70),
+        gpus=st.none(),
+        useful_cores=st.integers(1, 64),
+    ),
+)
+def test_a_plan_fits_and_is_even(cores, gpus, request):
+    cluster = nodes(*cores, gpus=gpus)
+    chosen = plan(cluster, request)
+    assert [seat.index for seat in chosen.seats] == list(range(len(chosen.seats)))
+    assert 1 <= len(chosen.seats) <= request.population
+    if isinstance(request.actors, int):
+        assert len(chosen.seats) == min(request.actors, request.population)
+    for node in cluster:
+        seats = [seat for seat in chosen.seats if seat.node == node.id]
+        threads = sum(seat.threads for seat in seats)
+        assert chosen.taken(node.id)[0] <= node.cpus + 1e-9
+        assert threads <= max(node.cpus, len(seats))
+        assert all(seat.host_threads == threads for seat in seats)
+        if gpus:
+            per_gpu = [sum(seat.gpu == gpu for seat in seats) for gpu in range(gpus)]
+            assert sum(per_gpu) == len(seats) and max(per_gpu) - min(per_gpu) <= 1
+    if gpus or len(set(cores)) == 1:
+        counts = [sum(seat.node == node.id for seat in chosen.seats) for node in cluster]
+        assert max(counts) - min(counts) <= 1
+
+
+def test_auto_takes_only_the_cores_that_the_work_justifies():
+    assert shape(plan(nodes(64), Request(population=32, useful_cores=3))) == [("n0", 1)] * 3
+    assert shape(plan(nodes(64), Request(population=2, useful_cores=8))) == [("n0", 4)] * 2
+    assert (
+        shape(plan(nodes(8), Request(population=9, useful_cores=8, threads=4))) == [("n0", 4)] * 2
+    )
+
+
+def test_crowded_nodes_are_loaded_by_their_cores():
+    seats = plan(nodes(2, 6), Request("per-agent", 16)).seats
+    assert Counter(seat.node for seat in seats) == {"n0": 4, "n1": 12}
+
+
+def test_gpus_is_a_limit_that_is_spread_over_nodes():
+    seats = plan(nodes(8, 8, gpus=4), Request(population=64, gpus=3)).seats
+    assert [(seat.node, seat.gpu) for seat in seats] == [("n0", 0), ("n0", 1), ("n1", 0)]
+    assert plan(nodes(8, gpus=4), Request(gpus=0)).seats[0].device == "cpu"
+
+
+@pytest.mark.parametrize("asked", [{"device": "cuda"}, {"gpus": 2}])
+def test_a_missing_gpu_is_named(asked):
+    with pytest.raises(InputError, match=r"asks for a GPU .* 0 GPUs .* 4 cores"):
+        plan(nodes(4), Request(**asked))
+
+
+def test_short_memory_means_fewer_actors_or_an_error():
+    small = nodes(8, memory=2 * GB)
+    sizes = {"population": 8, "useful_cores": 8, "agent_bytes": GB // 10, "node_bytes": GB // 2}
+    assert len(plan(small, Request(**sizes)).seats) == 2
+    assert len(plan(small, Request(8, **sizes), lenient=True).seats) == 2
+    with pytest.raises(InputError, match=r"8 agents in 8 actor.* free 2\.0 GB on host0"):
+        plan(small, Request(8, **sizes))
+
+
+def test_planning_and_local_teams_do_not_import_ray():
+    modules = ", ".join(f"distopt.runtime.{m}" for m in ("placement", "session", "faults", "local"))
+    code = f"import sys, {modules}; sys.exit('ray' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,0 +1,231 @@
+import os
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from distopt.errors import InputError, RunError
+from distopt.population.crew import Seat
+from distopt.runtime.faults import Lost
+from distopt.runtime.local import LocalTeam
+from distopt.runtime.patience import Patience
+from distopt.runtime.placement import Request
+from distopt.runtime.session import open_cluster
+from distopt.runtime.team import Team
+from tests.runtime.toys import Boss, Holder, absorb, pid
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with open_cluster("local") as opened:
+        yield opened
+        assert all(node.free_cpus == node.cpus for node in opened.nodes())
+
+
+def start(cluster, actors=2, cargo=None, worker=Holder, boss=Boss, **request):
+    plan = cluster.place(Request(actors, population=8, device="cpu", **request))
+    return Team(cluster, plan, cargo, worker, boss)
+
+
+def local(actors=2):
+    return LocalTeam([Seat(index) for index in range(actors)], None, Holder, Boss)
+
+
+def test_actors_do_what_a_local_team_does(cluster):
+    def old_parcel(crew):
+        _, parcel = crew.send(0, [], [], True)
+        for _ in range(3):
+            crew.send(0, [absorb], [parcel], False)
+            crew.send(1, [absorb], [parcel], False)
+
+    results = []
+    for team in (start(cluster, 3), local(3)):
+        with team:
+            team.call("follow", 20)
+            team.call("do", old_parcel)
+            results.append([team.call_worker(i, "do", lambda w: w.row) for i in range(3)])
+    np.testing.assert_array_equal(*results)
+
+
+def test_actors_get_their_threads_and_the_users_surroundings(cluster):
+    def look(worker, _):
+        threads = torch.get_num_threads(), os.environ["OMP_NUM_THREADS"]
+        return threads, os.path.expanduser("~"), os.getcwd(), worker.cargo.flags.writeable
+
+    with start(cluster, cargo=np.arange(10**5), threads=3) as team:
+        assert (
+            team.call("each", look) == [((3, "3"), os.path.expanduser("~"), os.getcwd(), False)] * 2
+        )
+        assert team.call("each", pid) == [process.pid for process in team.pids.workers]
+        assert len(set(team.call("each", lambda *_: torch.rand(1).item()))) == 2
+    processes = [*team.pids.workers, team.pids.coordinator]
+    while any(psutil.pid_exists(process.pid) for process in processes):
+        time.sleep(0.05)
+
+
+def test_a_local_team_restores_torchs_threads():
+    before = torch.get_num_threads()
+    with LocalTeam([Seat(threads=before + 1)], None, Holder, Boss):
+        assert torch.get_num_threads() == before + 1
+    assert torch.get_num_threads() == before
+
+
+@pytest.mark.parametrize("on_ray", [True, False])
+def test_errors_arrive_plainly(cluster, on_ray, capfd):
+    def refuse(_):
+        raise InputError("no such layer")
+
+    def users_loss(*_):
+        return {}["label"]
+
+    def failing_lender(crew):
+        _, parcel = crew.send(0, [users_loss], [], True)
+        return crew.collect([crew.send(1, [absorb], [parcel], False)[0]])
+
+    with start(cluster) if on_ray else local() as team:
+        for call in (team.call, lambda *args: team.call_worker(1, *args)):
+            with pytest.raises(InputError, match=r"^no such layer$"):
+                call("do", refuse)
+        with pytest.raises(RunError) as caught:
+            team.call("do", failing_lender)
+    message = str(caught.value)
+    assert type(caught.value) is RunError
+    assert message.startswith("KeyError: 'label'") and message.count("Traceback") == 1
+    assert 'return {}["label"]' in message and "site-packages/ray" not in message
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_team_that_cannot_start_says_why(cluster):
+    with pytest.raises(RunError, match="ZeroDivisionError"):
+        start(cluster, worker=lambda *_: 1 / 0)
+    with pytest.raises(InputError, match=r"cannot be sent to the actors.*lock"):
+        start(cluster, cargo=threading.Lock())
+    with pytest.raises(Lost):
+        start(cluster, worker=lambda *_: os._exit(1))
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("who", ["worker", "coordinator"])
+def test_a_dead_or_stopped_actor_is_lost(cluster, who, how, monkeypatch, capfd):
+    monkeypatch.setenv("DISTOPT_PATIENCE", "1")
+    with start(cluster) as team:
+        victim = psutil.Process(
+            (team.pids.workers[0] if who == "worker" else team.pids.coordinator).pid
+        )
+        victim.send_signal(how)
+        with pytest.raises(Lost):
+            team.call("follow", 5)
+    victim.wait(30)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_long_call_outlasts_the_silence_limit_and_a_signal(cluster, monkeypatch):
+    monkeypatch.setenv("DISTOPT_PATIENCE", "1.5")
+    driver, flags = os.getpid(), []
+
+    def slow(*_):
+        os.kill(driver, signal.SIGTERM)
+        time.sleep(2.5)
+        return "done"
+
+    previous = signal.signal(signal.SIGTERM, lambda *_: flags.append(True))
+    try:
+        with start(cluster, 1) as team:
+            assert team.call("each", slow) == ["done"]
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert flags
+
+
+def test_a_call_that_answers_pings_and_never_ends_is_lost(cluster, monkeypatch):
+    monkeypatch.setattr(Patience, "overdue", lambda self, waited, idle: idle >= 1)
+    with start(cluster, 1) as team, pytest.raises(Lost, match="taken for hung"):
+        team.call("each", lambda *_: time.sleep(1000))
+
+
+def test_deadlines_spare_computing_and_adapt(monkeypatch):
+    monkeypatch.delenv("DISTOPT_PATIENCE", raising=False)
+    patience = Patience()
+    assert not patience.overdue(waited=3600, idle=0)
+    assert patience.overdue(waited=400, idle=400) and patience.overdue(waited=10**5, idle=0)
+    patience.note(200)
+    assert not patience.overdue(waited=400, idle=400)
+    monkeypatch.setenv("DISTOPT_PATIENCE", "soon")
+    with pytest.raises(InputError, match="DISTOPT_PATIENCE"):
+        Patience()
+
+
+def test_memory_stays_flat(cluster):
+    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+    def measure():
+        store = get_memory_info_reply(get_state_from_address(cluster.address)).store_stats
+        processes = [*team.pids.workers, team.pids.coordinator]
+        heaps = [psutil.Process(process.pid).memory_info() for process in processes]
+        return store.num_local_objects, np.array([heap.rss - heap.shared for heap in heaps])
+
+    with start(cluster) as team:
+        team.call("follow", 300)
+        _, before = measure()
+        team.call("follow", 1500)
+        objects, after = measure()
+    assert objects < 10
+    assert (after - before).max() < 10e6  # The rows that passed come to 68 MB.
+
+
+def test_threads_share_a_cluster_and_wait_for_cores(cluster):
+    def run(_):
+        with open_cluster(None) as same, start(same, 1) as team:
+            return same, team.call("follow", 3)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(run, range(3))) == [(cluster, [7])] * 3
+
+
+def test_a_gpu_that_is_not_there_is_refused_or_awaited(cluster, monkeypatch):
+    if any(node.gpus for node in cluster.nodes()):
+        pytest.skip("this machine has a GPU")
+    notices = []
+    with pytest.raises(InputError, match="0 GPUs"):
+        cluster.place(Request(device="cuda"), notices.append)
+    assert not notices
+    monkeypatch.setattr(cluster, "autoscaling", True)
+    with pytest.raises(InputError, match=r"0 GPUs.*Waited"):
+        cluster.place(Request(device="cuda"), notices.append, deadline=0.3)
+    assert len(notices) == 1 and "Waiting" in notices[0]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_actors_that_share_a_gpu_can_use_it(cluster):
+    def add(worker, _):
+        return torch.cuda.device_count(), torch.ones(2, device=worker.seat.device).sum().item()
+
+    plan = cluster.place(Request(2, population=2, gpus=1))
+    with Team(cluster, plan, None, Holder, Boss) as team:
+        assert team.call("each", add) == [(1, 2)] * 2
+
+
+def test_a_module_that_first_appears_in_a_call_is_shipped(cluster, tmp_path, monkeypatch):
+    with start(cluster, 1) as team:
+        (tmp_path / "late_rule.py").write_text("def rule(*_):\n    return 42\n")
+        monkeypatch.syspath_prepend(tmp_path)
+        assert team.call("each", __import__("late_rule").rule) == [42]
+    del sys.modules["late_rule"]
+
+
+def test_describe_gives_each_nodes_versions(cluster):
+    [answer] = cluster.describe().values()
+    assert torch.__version__.startswith(answer["versions"]["torch"])
+
+
+def test_another_address_is_refused_while_one_is_open(cluster):
+    with open_cluster(cluster.address) as same:
+        assert same is cluster
+    with pytest.raises(InputError, match="already connected"), open_cluster("127.0.0.1:1"):
+        pass
