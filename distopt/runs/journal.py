@@ -1,0 +1,46 @@
+"""A file in a run's folder that grows at its end."""
+
+import os
+import shutil
+import tempfile
+from contextlib import ExitStack, suppress
+
+from distopt.runs.storage import Storage
+
+
+class Journal:
+    """Object stores cannot append, so a remote journal is a local file that `publish` uploads."""
+
+    def __init__(self, storage: Storage, name: str) -> None:
+        self._storage, self.name = storage, name
+        self._closing = ExitStack()
+        self._published = -1
+        with storage.writing(name):
+            self._path = storage.path(name)
+            if not storage.local:
+                spool = self._closing.enter_context(tempfile.TemporaryDirectory(prefix="distopt-"))
+                self._path = os.path.join(spool, "journal")
+            self.file = self._closing.enter_context(open(self._path, "a+b"))  # noqa: SIM115
+            if not storage.local and name in storage.sizes():
+                with storage.fs.open(storage.path(name), "rb") as earlier:
+                    shutil.copyfileobj(earlier, self.file)
+
+    def truncate(self, size: int) -> None:
+        self.file.truncate(size)
+        self._published = -1
+
+    def publish(self, durably: bool = False) -> None:
+        """Lets others read all that was written."""
+        with self._storage.writing(self.name):
+            self.file.flush()
+            if self._storage.local:
+                if durably:
+                    os.fsync(self.file.fileno())
+            elif (size := os.path.getsize(self._path)) != self._published:
+                with self._storage.replacing(self.name) as partial:
+                    self._storage.fs.put_file(self._path, partial)
+                self._published = size
+
+    def close(self) -> None:
+        with suppress(OSError):  # `publish` reports a full disk
+            self._closing.close()

@@ -1,0 +1,131 @@
+"""Files under one root, on a local disk or behind an fsspec URL."""
+
+import os
+import posixpath
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any
+
+import fsspec
+import pydantic_core
+from fsspec.implementations.local import LocalFileSystem
+
+from distopt.errors import DistoptError, InputError, RunError
+
+Location = str | os.PathLike[str]
+
+
+def to_json(value: Any, indent: int | None = None) -> bytes:
+    """Strict JSON and a newline. Numbers that are not finite become null."""
+    text = pydantic_core.to_json(value, indent=indent, inf_nan_mode="null", fallback=_plain)
+    return text + b"\n"
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+
+@contextmanager
+def failing(kind: type[DistoptError], what: str) -> Iterator[None]:
+    """Reports any failure as `kind`: remote file systems have no base class for their errors."""
+    try:
+        yield
+    except DistoptError:
+        raise
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise kind(f"{what}: {cause.rstrip('.')}.") from error
+
+
+class Storage:
+    """Names are relative to the root, with forward slashes."""
+
+    def __init__(self, out: Location) -> None:
+        if not isinstance(out, str | os.PathLike) or not os.fspath(out):
+            raise InputError(f"A run's folder is a path or a URL, not {out!r}.")
+        out = os.fspath(out)
+        with failing(InputError, f"Cannot use {out}"):
+            if "://" in out:
+                self.fs, self.root = fsspec.url_to_fs(out)
+            else:
+                self.fs, self.root = LocalFileSystem(), os.path.abspath(os.path.expanduser(out))
+        self.local = isinstance(self.fs, LocalFileSystem)
+        self.location: str = self.root if self.local else out.rstrip("/")
+        self.refusal: str | None = None
+        """Why nothing may be written, if that is so."""
+
+    def path(self, name: str) -> str:
+        return posixpath.join(self.root, name) if name else self.root
+
+    def exists(self, name: str = "") -> bool:
+        self.fs.invalidate_cache()
+        return self.fs.exists(self.path(name))
+
+    def sizes(self, name: str = "") -> dict[str, int]:
+        """The names in a folder, with their sizes. A missing folder is empty."""
+        self.fs.invalidate_cache()
+        try:
+            entries = self.fs.ls(self.path(name), detail=True)
+        except FileNotFoundError:
+            return {}
+        return {posixpath.basename(each["name"].rstrip("/")): each["size"] for each in entries}
+
+    def read(self, name: str) -> bytes:
+        with failing(InputError, f"Cannot read {self.location}/{name}"):
+            return self.fs.cat_file(self.path(name))
+
+    def writing(self, name: str) -> AbstractContextManager[None]:
+        """Guards a change to a file: it must be allowed, and its failure is a `RunError`."""
+        if self.refusal:
+            raise RunError(f"Cannot write {self.location}/{name}: {self.refusal}.")
+        return failing(RunError, f"Cannot write {self.location}/{name}")
+
+    def write(self, name: str, data: bytes) -> None:
+        """Writes a whole file, durably. Readers see the old file or the new one."""
+        with self.replacing(name) as partial, self.fs.open(partial, "wb") as file:
+            file.write(data)
+            if self.local:
+                file.flush()
+                os.fsync(file.fileno())
+
+    @contextmanager
+    def replacing(self, name: str) -> Iterator[str]:
+        """Gives a path to write to, and then moves that file to `name`."""
+        parent, base = posixpath.split(self.path(name))
+        # The name is cut so that TensorBoard does not take a partial upload for events.
+        partial = f"{parent}/.{base[:12]}.partial"
+        with self.writing(name):
+            self.fs.makedirs(parent, exist_ok=True)
+            try:
+                yield partial
+                (os.replace if self.local else self.fs.mv)(partial, self.path(name))
+            except BaseException:
+                with suppress(Exception):
+                    self.fs.rm_file(partial)
+                raise
+        while self.local and len(parent) >= len(self.root):
+            _sync_folder(parent)
+            parent = parent.rpartition("/")[0]
+
+    def remove(self, name: str) -> None:
+        """Removes a file or a folder, if it is there."""
+        path = self.path(name)
+        with self.writing(name):
+            if not self.exists(name):
+                return
+            if not self.fs.isdir(path):
+                self.fs.rm_file(path)
+            elif self.local:
+                shutil.rmtree(path)  # fsspec's rm would read a name such as run[1] as a pattern
+            else:
+                self.fs.rm(path, recursive=True)
+
+
+def _sync_folder(path: str) -> None:
+    with suppress(OSError):  # some network file systems cannot sync a folder
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
