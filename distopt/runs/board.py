@@ -1,4 +1,4 @@
-"""A run's one file of TensorBoard events."""
+"""A run's one stream of TensorBoard events."""
 
 import io
 import math
@@ -25,7 +25,7 @@ from distopt.runs.storage import Storage, to_json
 _PREFIX = "events.out.tfevents."
 _REWRITTEN = ("_hparams_/", layout_metadata.CONFIG_SUMMARY_TAG, "result/")
 _MOST_PICTURES = 64
-_SHEET_PIXELS = 320
+_SHEET_PIXELS = 280
 
 
 class Board:
@@ -35,22 +35,25 @@ class Board:
 
     def __init__(self, storage: Storage, settings: Mapping[str, Any]) -> None:
         self._storage = storage
-        self._hparams = hparams_pb(dict(_flattened(settings)), trial_id=storage.location)
+        parent, _, name = storage.location.rpartition("/")  # the table shows an id's start only
+        self._hparams = hparams_pb(dict(_flattened(settings)), trial_id=f"{name} in {parent}")
         self._is_open = False
 
     def rewind(self, generation: int) -> None:
-        """Moves the events up to `generation` to a new file, and removes the old one.
+        """Moves the events up to `generation` to a new file, and empties the old one.
 
         TensorBoard's readers disagree about markers that purge steps, so the steps really go.
-        A server that is already running follows a new file, but not one that shrinks.
+        A server that is already running follows a new file, but not one that shrinks, and with
+        `--load_fast=false` it stalls for good if the file that it was reading disappears.
         """
         storage = self._storage
         if self._is_open:
             self.publish()
             self.close()
         with storage.writing(_PREFIX):
-            earlier = sorted(name for name in storage.sizes() if _stamp(name))
-            stamp = max([int(time.time()), *(_stamp(name) + 1 for name in earlier)])
+            sizes = storage.sizes()
+            earlier = sorted(name for name, size in sizes.items() if size and _stamp(name))
+            stamp = max([int(time.time()), *(_stamp(name) + 1 for name in sizes)])
             self._journal, self._is_open = Journal(storage, f"{_PREFIX}{stamp}.distopt"), True
             self._add(0, file_version="brain.Event:2")
             self._add(0, session_log=SessionLog(status=SessionLog.START))
@@ -62,7 +65,7 @@ class Board:
                     self._journal.file.writelines(_records(file, generation))
         self._journal.publish(durably=True)
         for name in reversed(earlier):
-            storage.remove(name)
+            storage.write(name, b"")
 
     def scalars(self, generation: int, point: Mapping[str, float]) -> None:
         summary = Summary()

@@ -14,7 +14,8 @@ _NAMED_ACTORS = 4
 LAYOUT = {
     "Is the search alive?": {
         "Loss: best, median and worst agent": "loss/",
-        "Validation": "validation/",
+        "Validation loss": "validation/loss$",
+        "Validation accuracy and metrics": "validation/(?!loss$)",
         "Share of moves that improve": r"moves/\w+_success",
         "Diversity and step size": "search/(diversity|step)",
     },

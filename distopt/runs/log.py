@@ -28,6 +28,9 @@ class RunLog:
     A temporary folder gets no TensorBoard events.
     """
 
+    _generation: int
+    _curves: Curves
+
     def __init__(
         self, folder: RunFolder, settings: Mapping[str, Any], resume_from: int = 0
     ) -> None:

@@ -14,12 +14,17 @@ from distopt.runs.log import RunLog
 
 
 def report(generation, **fields):
-    usual = {"best": 1 / generation, "progress": 0.0, "seconds": generation / 1000}
-    return Report(generation, 10 * generation, 0, **(usual | fields))
+    usual = {
+        "gradient_steps": 0,
+        "best": 1 / generation,
+        "progress": 0.0,
+        "seconds": generation / 1000,
+    }
+    return Report(generation, 10 * generation, **(usual | fields))
 
 
 def event_file(folder):
-    (name,) = (name for name in folder.storage.sizes() if "tfevents" in name)
+    (name,) = (name for name, size in folder.storage.sizes().items() if size and "tfevents" in name)
     return name
 
 
@@ -56,6 +61,7 @@ def test_a_line_holds_what_was_measured_in_strict_json(folder):
         "generation": 1,
         "evaluations": 10,
         "gradient_steps": 0,
+        "examples": 0,
         "seconds": 0.001,
         "progress": 0,
         "best": 0,
