@@ -16,7 +16,7 @@ class Annealing(Algorithm):
     """
 
     name = "annealing"
-    paper = "Kirkpatrick, Gelatt and Vecchi 1983, Optimization by simulated annealing"
+    paper = "Rere, Fanany and Arymurthy 2015, Simulated annealing algorithm for deep learning"
     smallest = 1
     populations = {"function": 8, "whole": 4, "blocks": 64}
     tuned = {

@@ -18,11 +18,14 @@ class ES(Algorithm):
     """
 
     name = "es"
-    paper = "Salimans et al. 2017, Evolution strategies as a scalable alternative to RL"
+    paper = (
+        "Salimans, Ho, Chen, Sidor and Sutskever 2017, "
+        "Evolution strategies as a scalable alternative to reinforcement learning"
+    )
     slots = 1
     populations = {"function": 32, "whole": 64, "blocks": 128}
     tuned = {
-        "function": {"mirror": True},
+        "function": {"mirror": True, "step": 0.3},
         "whole": {"step": 0.1, "rate": 0.3, "beta1": 0.9},
         "blocks": {"stint": 4},
     }

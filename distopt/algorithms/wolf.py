@@ -1,11 +1,14 @@
 """The wolf search algorithm."""
 
+from typing import Any, ClassVar
+
 import numpy as np
 from pydantic import Field
 from torch import Tensor
 
 from distopt.algorithms.base import Algorithm
-from distopt.algorithms.operators import wander
+from distopt.algorithms.memory import forget_places, remember_places, revisits
+from distopt.algorithms.operators import mean_distance, wander
 from distopt.population.handle import Population
 from distopt.population.rows import Rows
 
@@ -17,9 +20,11 @@ class Wolf(Algorithm):
     """
 
     name = "wolf"
-    paper = "Fong, Deb and Yang 2015, A heuristic optimization method inspired by wolf preying"
+    paper = "Fong, Deb and Yang, A heuristic optimization method inspired by wolf preying behavior"
+    largest: ClassVar[int] = 4096  # the coordinator holds every distance
     slots = 3  # x, trial, and the peers that a generation borrows
     tuned = {
+        "function": {"memory": 4},
         "whole": {"step": 0.1, "p_a": 0.95},
         "blocks": {"p_a": 0.95, "blend": 1.0, "stint": 8},
     }
@@ -32,13 +37,25 @@ class Wolf(Algorithm):
     """A wolf flees when a uniform draw exceeds this."""
     leap: float = Field(2.0, ge=1, le=100)
     """A flight's length is between one visual radius and this many."""
+    memory: int = Field(0, ge=0, le=1024)
+    """How many of its last finds a wolf remembers. A local step back to one is not scored."""
+    ball: float = Field(0.25, gt=0, le=1)
+    """The radius of a remembered place, as a multiple of the step size."""
+
+    def start(self, pop: Population) -> None:
+        super().start(pop)
+        forget_places(pop, pop.size, self.memory)
 
     def advance(self, pop: Population) -> None:
-        self.hunt(pop)
+        self.prowl(pop, self.radius, 1.0, self.p_a)
+
+    def prowl(self, pop: Population, radius: Any, reach: Any, p_a: Any) -> None:
+        """One generation. Each trait is a number, or an array with an entry for each wolf."""
+        self.hunt(pop, reach)
         apart = pop.distances("x")
-        fleeing = pop.rng.random(pop.size) > self.p_a
+        fleeing = pop.rng.random(pop.size) > p_a
         others = apart[~np.eye(pop.size, dtype=bool)]
-        sight = np.full(pop.size, np.quantile(others, self.radius))
+        sight = np.full(pop.size, np.quantile(others, radius))
         joining = self.join(pop, ~fleeing, apart, sight)
         self.flee(pop, fleeing, sight)
         improved = np.zeros(pop.size, bool)
@@ -46,10 +63,17 @@ class Wolf(Algorithm):
         pop.intensified(improved[joining])
         pop.explored(improved[fleeing])
 
-    def hunt(self, pop: Population) -> None:
-        """Intensification: a local step."""
-        pop.move("trial", wander)
-        pop.intensified(pop.keep_better("trial", "x"))
+    def hunt(self, pop: Population, reach: Any) -> None:
+        """Intensification: a local step, unless it leads to a remembered place."""
+        pop.move("trial", wander, reach=reach)
+        if not self.memory:
+            pop.intensified(pop.keep_better("trial", "x"))
+            return
+        places = pop.sketch("trial")
+        new, found = ~revisits(pop, places, self.ball), np.zeros(pop.size, bool)
+        found[new] = pop.keep_better("trial", "x", new)
+        remember_places(pop, found, places[found])
+        pop.intensified(found[new])
 
     def join(
         self, pop: Population, wolves: np.ndarray, apart: np.ndarray, sight: np.ndarray
@@ -58,8 +82,7 @@ class Wolf(Algorithm):
         losses = pop.score("x")
         peers = np.where(apart <= sight[:, None], losses, np.inf).argmin(1)
         joining = wolves & (losses[peers] < losses)
-        spread = apart.sum() / (pop.size * (pop.size - 1))
-        d = apart[pop.agents, peers][joining] / (spread or 1)
+        d = apart[pop.agents, peers][joining] / mean_distance(apart)
         beta = self.beta0 * np.exp(-(d**2))
         pop.move("trial", _approach, joining, peer=pop.borrow("x", peers[joining]), beta=beta)
         return joining
