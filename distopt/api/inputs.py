@@ -1,5 +1,7 @@
 """The model and the data, which each need to know something of the other."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -10,12 +12,15 @@ from distopt.data.schema import Task
 from distopt.data.seeding import Generators
 from distopt.errors import InputError
 from distopt.models import build_model, load_weights
+from distopt.models.rbm import RBM
 from distopt.names import is_reference
 from distopt.problems.objectives import resolve_objective
+from distopt.refine.optimizers import CONTRASTIVE
 
 _CLASS_LOSSES = frozenset(
     "cross-entropy accuracy macro-f1 balanced-accuracy worst-class-recall cost".split()
 )
+_BASE_RATE_EXAMPLES = 2048
 
 
 def load_model_and_data(settings: Settings, schema: Schema | None) -> tuple[nn.Module, Data]:
@@ -24,9 +29,17 @@ def load_model_and_data(settings: Settings, schema: Schema | None) -> tuple[nn.M
     if settings.loss is not None:  # resolved first, so that a misspelt name is not kept waiting
         name = resolve_objective(settings.loss, settings.maximize, settings.costs).name
         task = "classification" if name in _CLASS_LOSSES else None
+        task = "unlabelled" if name == "mean" else task
     own = None
     if not isinstance(settings.model, str) or is_reference(settings.model):
         own = build_model(settings.model, Schema(task="unlabelled"), settings.seed)
+    if isinstance(own, RBM) or (own is None and settings.model == "rbm"):
+        task = "unlabelled"
+    elif settings.refiner and settings.refiner.optimizer in CONTRASTIVE:
+        raise InputError(
+            f"The refiner {settings.refiner.title()} trains only a restricted Boltzmann machine: "
+            "model=rbm, or a distopt.RBM."
+        )
 
     def width(batch: Batch) -> int | None:
         assert own is not None
@@ -50,6 +63,9 @@ def load_model_and_data(settings: Settings, schema: Schema | None) -> tuple[nn.M
         trial_outputs(module, data.train.batch(settings.seed, 0, 2))
     if settings.weights:
         load_weights(module, settings.weights)
+    if isinstance(module, RBM):
+        examples = data.train.batch(settings.seed, 0, _BASE_RATE_EXAMPLES)
+        examples.call(partial(module.start_from, centred=data.schema.scaling == "standardise"))
     return module, data
 
 

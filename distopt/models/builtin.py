@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from distopt.data import Schema
 from distopt.errors import InputError
+from distopt.models.rbm import RBM
 from distopt.names import unknown
 
 Layers = dict[str, nn.Module]
@@ -102,7 +103,7 @@ _CNNS: dict[str, tuple[Callable[[Image, int], Layers], int]] = {
     "rere": (_rere, 16),
     "vgg-small": (_vgg_small, 8),
 }
-MODEL_NAMES = (*_CNNS, "mlp")
+MODEL_NAMES = (*_CNNS, "mlp", "rbm")
 
 
 def build_named(name: str, schema: Schema) -> nn.Module:
@@ -113,6 +114,10 @@ def build_named(name: str, schema: Schema) -> nn.Module:
         if name not in vision.NAMES:
             raise unknown("model", name, [*MODEL_NAMES, *vision.NAMES])
     shape = schema.input_shape
+    if name == "rbm":
+        if shape is None:
+            raise InputError("The model 'rbm' needs data with one input of a fixed shape.")
+        return RBM(shape)
     if shape is None or schema.task == "unlabelled":
         raise InputError(
             f"The model {name!r} needs labelled data with one input of a fixed shape. "

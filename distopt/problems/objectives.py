@@ -228,6 +228,15 @@ class _Function(Objective):
         return False
 
 
+def _mean(outputs: Tensor, _: Tensor) -> Tensor:
+    """For a model that needs no labels, and whose outputs are its examples' losses."""
+    return outputs.flatten(1).mean(1)
+
+
+def _no_objection(outputs: Tensor, targets: Tensor) -> None:
+    return None
+
+
 _NAMED = {
     name: _Named(name, maximize, not maximize, measure, objection)
     for name, maximize, measure, objection in (
@@ -236,6 +245,7 @@ _NAMED = {
         ("squared-error", False, measures.squared_error, measures.needs_values),
         ("absolute-error", False, measures.absolute_error, measures.needs_values),
         ("root-error", False, measures.root_error, measures.needs_values),
+        ("mean", False, _mean, _no_objection),
         ("accuracy", True, measures.accuracy, measures.needs_labels),
         ("macro-f1", True, measures.macro_f1, measures.needs_labels),
         ("balanced-accuracy", True, measures.balanced_accuracy, measures.needs_labels),

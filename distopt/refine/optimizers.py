@@ -6,6 +6,7 @@ from functools import partial
 
 from torch import optim
 
+from distopt.refine.contrastive import ContrastiveDivergence
 from distopt.refine.newton import NewtonCG
 
 
@@ -37,4 +38,10 @@ RECIPES = {
         steps=5,
     ),
     "newton-cg": Recipe(NewtonCG, 1.0, batch_size=512, steps=5),
+    "cd": Recipe(ContrastiveDivergence, 0.1),
+    "pcd": Recipe(partial(ContrastiveDivergence, persistent=True), 0.05),
 }
+CONTRASTIVE = ("cd", "pcd")
+"""These train only an RBM."""
+FIRST_ORDER = ("sgd", "momentum", "nesterov", "adagrad", "adadelta", "rmsprop", "adam", "nadam")
+"""These take one gradient of a small batch in a step."""

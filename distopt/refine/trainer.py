@@ -3,7 +3,8 @@
 import copy
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +14,7 @@ from distopt.data import Batch, Source
 from distopt.data.seeding import Generators
 from distopt.errors import InputError
 from distopt.population.streams import subseed
+from distopt.refine.contrastive import ContrastiveDivergence
 from distopt.refine.newton import NewtonCG
 from distopt.refine.settings import Refiner
 
@@ -48,7 +50,7 @@ class Trainer:
         self.batch_size = refiner.batch_size or self.recipe.batch_size
         self.epoch = source.size or _STREAM_EPOCH
         self.examples = min(self.batch_size or self.epoch, self.epoch)  # in one step
-        self.taken = 0
+        self.taken = self.cursor = 0  # steps, and examples
         self.forget()
 
     def forget(self) -> None:
@@ -68,19 +70,23 @@ class Trainer:
         lr: float | None = None,
         decay: float = 0.0,
         seconds: float = math.inf,
+        key: Sequence[int] = (),
     ) -> int:
-        """Take a turn, calling `note` every few steps. Returns the number of steps taken."""
+        """Take a turn, calling `note` every few steps. Returns the number of steps taken.
+
+        Turns with another `key` make other random draws, such as dropout's.
+        """
         if epochs is not None:
             steps = math.ceil(epochs * self.epoch / self.examples)
         steps, deadline = steps or self.steps, time.monotonic() + seconds
         device = self.source.device
         with (
             torch.random.fork_rng([device] if device.type == "cuda" else []),
-            Generators(self.seed, self.taken).active(),
+            Generators(self.seed, self.taken, *key).active(),
             torch.enable_grad(),
         ):
             if device.type == "cuda":
-                torch.cuda.manual_seed(self.seed + self.taken)
+                torch.cuda.manual_seed(subseed(self.seed, self.taken, *key))
             for step in range(steps):
                 for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
                     group["lr"] = (lr or rate) * math.exp(-decay * step)
@@ -95,16 +101,18 @@ class Trainer:
         return step + 1
 
     def state(self) -> dict[str, Any]:
-        return {"taken": self.taken, "optimizer": _on_host(self.optimizer.state_dict())}
+        optimizer = _on_host(self.optimizer.state_dict())
+        return {"taken": self.taken, "cursor": self.cursor, "optimizer": optimizer}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.taken = state["taken"]
+        self.taken, self.cursor = state["taken"], state["cursor"]
         self.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
 
     def _step(self, module: nn.Module) -> None:
         fixed = None
         if self.batch_size:
-            fixed = self.source.batch(self.seed, self.taken * self.batch_size, self.batch_size)
+            fixed = self.source.batch(self.seed, self.cursor, self.batch_size)
+            self.cursor += self.batch_size
         if isinstance(self.optimizer, NewtonCG) and fixed:
             self.optimizer.descend(lambda: self._loss(module, fixed))
             return
@@ -126,8 +134,11 @@ class Trainer:
         return ((batch, batch.size / size) for batch in source.chunks(_CHUNK))
 
     def _loss(self, module: nn.Module, batch: Batch) -> Tensor:
-        value = self.loss(batch.clone().call(module), batch.targets)
-        loss = -value if self.loss.maximize else value
+        if isinstance(self.optimizer, ContrastiveDivergence):
+            loss = batch.call(partial(self.optimizer.contrast, module))
+        else:
+            value = self.loss(batch.clone().call(module), batch.targets)
+            loss = -value if self.loss.maximize else value
         if self.weight_decay:
             loss = loss + self.weight_decay / 2 * sum(p.square().sum() for p in self.parameters)
         return loss

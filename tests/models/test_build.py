@@ -27,7 +27,7 @@ def test_sizes_on_28x28(name, count):
 
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(
-    st.sampled_from(MODEL_NAMES),
+    st.sampled_from([name for name in MODEL_NAMES if name != "rbm"]),
     st.sampled_from([(), (1,), (3,)]),
     st.tuples(st.integers(1, 40), st.integers(12, 40)),
     st.integers(1, 12),

@@ -38,6 +38,7 @@ def references(scores, labels):
         "squared-error": metrics.mean_squared_error(one_hot, scores),
         "absolute-error": metrics.mean_absolute_error(one_hot, scores),
         "root-error": 0.5 * metrics.mean_squared_error(one_hot, scores) ** 0.5,
+        "mean": scores.mean(),
         "accuracy": metrics.accuracy_score(labels, predicted),
         "macro-f1": metrics.f1_score(labels, predicted, average="macro"),
         "balanced-accuracy": metrics.balanced_accuracy_score(labels, predicted),

@@ -1,0 +1,158 @@
+"""The restricted Boltzmann machine."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from distopt.errors import InputError
+from distopt.models.partition import annealed_log_z, bernoulli, enumeration_cost, exact_log_z
+
+EXACT_LOSS = 1 << 20
+"""The largest enumeration, in states times units, that every forward pass makes."""
+EXACT_LIKELIHOOD = 1 << 28
+"""The largest that is preferred to importance sampling."""
+MOST_EXACT = 1 << 34
+MOST_WEIGHTS = 1 << 31
+
+
+class RBM(nn.Module):
+    """Binary visible and hidden units with the energy E(v, h) = -a'v - b'h - v'Wh.
+
+    `visible` is a count, or the shape of an example. An input above `threshold` is a 1. Calling
+    the module gives each example's loss in nats: the negative log-likelihood if `exact`, else the
+    negative log-pseudo-likelihood, estimated from `sites` of the example's units.
+    """
+
+    threshold: Tensor
+
+    def __init__(self, visible: int | Sequence[int], hidden: int = 64, sites: int = 64) -> None:
+        super().__init__()
+        self.shape = tuple(visible) if isinstance(visible, Sequence) else (visible,)
+        if not all(isinstance(n, int | np.integer) and n > 0 for n in (*self.shape, hidden, sites)):
+            raise InputError(
+                "An RBM's sizes are whole numbers above 0, not "
+                f"visible={visible!r}, hidden={hidden!r}, sites={sites!r}."
+            )
+        self.visible, self.hidden = int(math.prod(self.shape)), int(hidden)
+        if self.visible * self.hidden > MOST_WEIGHTS:
+            raise InputError(f"An RBM has at most {MOST_WEIGHTS:,} weights, not {self._size()}.")
+        self.sites = min(int(sites), self.visible)
+        self.exact = enumeration_cost(self.visible, self.hidden) <= EXACT_LOSS
+        self.weight = nn.Parameter(
+            0.3 * self.visible**-0.5 * torch.randn(self.visible, self.hidden)
+        )
+        self.visible_bias = nn.Parameter(torch.zeros(self.visible))
+        self.hidden_bias = nn.Parameter(torch.zeros(self.hidden))
+        self.register_buffer("threshold", torch.tensor(0.5))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        v = self.bits(inputs)
+        if self.exact:
+            return self.free_energy(v) + exact_log_z(*self._weights())
+        return self._pseudo_loss(v)
+
+    def bits(self, inputs: Tensor) -> Tensor:
+        """Examples as visible states, `[n, visible]`."""
+        if inputs.ndim == 0 or math.prod(inputs.shape[1:]) != self.visible:
+            raise InputError(
+                f"The RBM has {self.visible} visible units, but the examples have shape "
+                f"{list(inputs.shape)}."
+            )
+        return (inputs.reshape(-1, self.visible) > self.threshold).float()
+
+    def free_energy(self, v: Tensor) -> Tensor:
+        """F(v) of visible states, where P(v) = exp(-F(v)) / Z."""
+        return -(v @ self.visible_bias) - F.softplus(self._drive(v)).sum(1)
+
+    def features(self, inputs: Tensor) -> Tensor:
+        """Each hidden unit's probability of being on, `[n, hidden]`."""
+        return self._drive(self.bits(inputs)).sigmoid()
+
+    def gibbs(self, v: Tensor, steps: int, generator: torch.Generator | None = None) -> Tensor:
+        """Visible states after `steps` draws of the hidden and then the visible units."""
+        for _ in range(steps):
+            h = bernoulli(self._drive(v), generator)
+            v = bernoulli(F.linear(h, self.weight, self.visible_bias), generator)
+        return v
+
+    @torch.no_grad()
+    def sample(self, count: int, steps: int = 1000, seed: int = 0) -> Tensor:
+        """`count` examples, each the end of a Gibbs chain of its own."""
+        generator = torch.Generator(self.weight.device).manual_seed(seed)
+        start = bernoulli(self.visible_bias.expand(count, -1), generator)
+        return self.gibbs(start, steps, generator).view(count, *self.shape)
+
+    @torch.no_grad()
+    def log_likelihood(self, inputs: Tensor, exact: bool | None = None, **annealing: Any) -> Tensor:
+        """Each example's log P(v): exact where a layer is small, or else with Z estimated.
+
+        `annealing` is `chains`, `temperatures` and `seed`, for annealed importance sampling.
+        """
+        v, cost = self.bits(inputs), enumeration_cost(self.visible, self.hidden)
+        if exact and cost > MOST_EXACT:
+            raise InputError(f"An RBM of {self._size()} units has too many states to add up.")
+        if exact or (exact is None and cost <= EXACT_LIKELIHOOD):
+            log_z = exact_log_z(*self._weights())
+        else:
+            log_z = annealed_log_z(*self._weights(), _log_odds(v), **annealing)
+        return -self.free_energy(v) - log_z
+
+    @torch.no_grad()
+    def start_from(self, inputs: Tensor, centred: bool) -> None:
+        """If it is untrained, start as the model of these examples' units taken one by one.
+
+        In `centred` inputs, such as a table's standardised columns, all above 0 is a 1.
+        """
+        if not self.visible_bias.any():
+            if centred:
+                self.threshold.zero_()
+            if self.visible_bias.requires_grad:
+                from_hidden = self.weight @ self.features(inputs).mean(0)
+                self.visible_bias.copy_(_log_odds(self.bits(inputs)) - from_hidden)
+
+    @torch.no_grad()
+    def pictures(self) -> dict[str, np.ndarray]:
+        """For TensorBoard: the first hidden units' weights, and samples."""
+        shape, side = self.shape, math.isqrt(self.visible)
+        if len(shape) not in (2, 3):
+            shape = (side, side) if side**2 == self.visible else (1, self.visible)
+        stacks = {"rbm/filters": self.weight.T[:64], "rbm/samples": self.sample(16, steps=100)}
+        return {
+            name: stack.reshape(-1, *(1, *shape)[-3:]).to("cpu", copy=True).numpy()
+            for name, stack in stacks.items()
+        }
+
+    def extra_repr(self) -> str:
+        return f"visible={self.shape}, hidden={self.hidden}"
+
+    def _size(self) -> str:
+        return f"{self.visible:,} x {self.hidden:,}"
+
+    def _weights(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.weight, self.visible_bias, self.hidden_bias
+
+    def _drive(self, v: Tensor) -> Tensor:
+        return v @ self.weight + self.hidden_bias
+
+    def _pseudo_loss(self, v: Tensor) -> Tensor:
+        """The sum over units of -log P(unit | all the others), in which Z cancels."""
+        # The sites are evenly spaced, from an offset that is a hash of the example: so every unit
+        # has its turn, and yet an example's loss depends on neither chance nor its company.
+        units = torch.arange(self.visible, device=v.device)
+        offsets = (v.long() * (units * units * 7919 % 104_729 + 1)).sum(1, keepdim=True)
+        sites = (offsets + units[: self.sites] * self.visible // self.sites) % self.visible
+        flips, drive = 1 - 2 * v.gather(1, sites), self._drive(v)  # [n, sites], [n, hidden]
+        flipped = drive[:, None] + flips[..., None] * F.embedding(sites, self.weight)
+        gain = F.softplus(flipped).sum(2) - F.softplus(drive).sum(1, keepdim=True)
+        gain = gain + flips * self.visible_bias[sites]  # F(v) - F(v with the site flipped)
+        return F.softplus(gain).mean(1) * self.visible
+
+
+def _log_odds(v: Tensor) -> Tensor:
+    """Of each unit being on, with one more example of each kind so that they are finite."""
+    return ((v.sum(0) + 1) / (len(v) + 2)).logit()
