@@ -105,7 +105,7 @@ def plan(nodes: Sequence[Node], request: Request, lenient: bool = False) -> Plan
         most = request.most_actors(sum(devices.values()))
 
     for count in range(most, 0 if packed or lenient else most - 1, -1):
-        need = _actor_bytes(request, count, cuda)
+        need = host_bytes(request, count, cuda)
         room = {node: max(0, node.free_memory - request.node_bytes) // need for node in devices}
         if packed:
             room = {node: min(room[node], devices[node]) for node in devices}
@@ -153,7 +153,7 @@ def _gigabytes(count: int) -> str:
     return f"{count / 1e9:.1f} GB"
 
 
-def _actor_bytes(request: Request, count: int, cuda: bool) -> int:
+def host_bytes(request: Request, count: int, cuda: bool) -> int:
     """Host memory of the fullest of `count` actors. Agents on a GPU take none of it."""
     agents = 0 if cuda else math.ceil(request.population / count)
     return PROCESS_BYTES + request.actor_bytes + agents * request.agent_bytes
