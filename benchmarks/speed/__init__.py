@@ -1,0 +1,1 @@
+"""The benchmarks behind `run.py`: throughput, the peers' learning curves, and scaling."""
