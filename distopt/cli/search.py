@@ -1,0 +1,44 @@
+"""`distopt search`."""
+
+import shlex
+from typing import Any
+
+from distopt.cli.text import table
+from distopt.cli.words import read_words
+from distopt.studies import search as studies
+
+SHOWN = 5
+
+
+def search(words: list[str]) -> tuple[Any, str]:
+    found = studies.search(**read_words(words))
+    done = [trial for trial in found.trials if trial.loss is not None]
+    # By distance from the best, which serves `maximize` too.
+    done.sort(key=lambda trial: abs((trial.loss or 0) - found.best_loss))
+    rows = [
+        [
+            trial.number,
+            f"{trial.loss:.4g}",
+            *(_shown(name, trial.metrics.get(name)) for name in found.best_metrics),
+            studies.describe(trial),
+        ]
+        for trial in done[:SHOWN]
+    ]
+    lines = [
+        f"Stopped by {found.stopped_by} after {found.seconds:.1f} s: {found.evaluations:,} trials, "
+        f"{found.failures:,} failed, {found.actors} actors. The best:",
+        table([["trial", "loss", *found.best_metrics, "parameters"], *rows]),
+    ]
+    if found.test_metrics:
+        shown = (f"{name} {_shown(name, value)}" for name, value in found.test_metrics.items())
+        lines.append(f"Test: {', '.join(shown)}")
+    if found.out:
+        lines.append(f"Watch it:  tensorboard --logdir {shlex.quote(found.out)}")
+    if found.out and found.model:
+        lines.append(f"Load it:   model = distopt.load({found.out!r})  # {found.model_name}")
+    trials = [trial.plain() for trial in found.trials]
+    return found.figures() | {"out": found.out, "trials": trials}, "\n".join(lines)
+
+
+def _shown(name: str, value: float | None) -> str:
+    return "" if value is None else f"{value:.2%}" if name == "accuracy" else f"{value:.4g}"

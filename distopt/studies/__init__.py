@@ -1,0 +1,1 @@
+"""Many runs with one question: searches over hyperparameters, and comparisons of algorithms."""

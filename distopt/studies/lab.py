@@ -1,0 +1,214 @@
+"""A search's trials as a problem for the algorithms, and the driver that lends it the actors.
+
+A row is a few numbers and a trial is a whole training run. So the rows stay in the driver's
+process, beside the record of trials, and the actors take whichever trial is next.
+"""
+
+import copy
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from distopt.algorithms import Algorithm
+from distopt.driver.job import make_shard
+from distopt.driver.loop import Driver, Ending
+from distopt.driver.signals import Signals
+from distopt.driver.snapshot import AnyTeam
+from distopt.engine.budget import Budget
+from distopt.engine.coordinator import Coordinator
+from distopt.engine.course import FunctionCourse
+from distopt.errors import InputError, RunError
+from distopt.population.crew import Seat
+from distopt.population.handle import BudgetSpent, Population
+from distopt.report import Report
+from distopt.runtime.local import LocalTeam
+from distopt.runtime.placement import wants_gpus
+from distopt.studies.bench import Outcome
+from distopt.studies.space import Codes, Space
+from distopt.studies.trials import Key, Trials
+
+if TYPE_CHECKING:
+    from distopt.runtime.cluster import Cluster
+
+RESTART_AFTER = 3
+"""Generations in a row without a new trial, after which the agents are scattered again."""
+EXHAUSTED_AFTER = 150
+"""The same, after which the space is taken to hold no new trial."""
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.005, 0.2
+
+
+@dataclass
+class TrialProblem:
+    """Scores rows by their trials, and runs those that are not on record yet."""
+
+    space: Space
+    trials: Trials
+    budget: Budget
+    signals: Signals
+    record: Callable[[int, Codes, Outcome], None]
+    stopped_by: str | None = None
+    seen: set[int] = field(default_factory=set)
+    """The trials that the algorithm has been told of. After a rollback, the record has more."""
+    best: float = math.inf
+    """Their lowest signed loss."""
+    idle: int = 0
+
+    device = torch.device("cpu")
+    dtype = torch.float64
+    bounded = True
+
+    def use(self, team: AnyTeam, workers: int) -> None:
+        """Begin anew, with a team whose problems are benches."""
+        self._bench = lambda worker, *call: team.call_worker(worker, "call_problem", *call)
+        self._workers = workers
+        self.restore({"shared": {"seen": [], "best": math.inf, "idle": 0, "seconds": 0.0}})
+
+    def score(self, rows: Tensor) -> Tensor:
+        keys = [tuple(self.space.decode(row).items()) for row in rows.tolist()]
+        known = self.trials.by_key
+        self._run([key for key in dict.fromkeys(keys) if key not in known])
+        found = [known[key] for key in keys if key in known]
+        numbers, losses = {trial.number for trial in found}, list(map(self.trials.signed, found))
+        self.idle = self.idle if numbers <= self.seen else -1
+        self.seen |= numbers
+        self.best = min([self.best, *losses])
+        if self.stopped_by:
+            raise BudgetSpent
+        return torch.tensor(losses, dtype=self.dtype)
+
+    def tally(self, whole: bool) -> tuple[int, int, float]:
+        """At a generation's end: the trials seen, the idle generations, and the best loss."""
+        self.idle += whole
+        if self.idle >= EXHAUSTED_AFTER:
+            self.stopped_by = "space"
+        return len(self.seen), self.idle, self.best
+
+    def outcome(self) -> None:
+        """The record of trials is the outcome."""
+
+    def state(self) -> dict[str, Any]:
+        shared = {"seen": sorted(self.seen), "best": self.best, "idle": self.idle}
+        return {"shared": shared | {"seconds": time.monotonic() - self._origin}}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        shared = state["shared"]
+        self.seen, self.best, self.idle = set(shared["seen"]), shared["best"], shared["idle"]
+        self._origin, self.stopped_by = time.monotonic() - shared["seconds"], None
+
+    def release(self) -> None:
+        for worker in range(self._workers):
+            self._bench(worker, "stop")
+
+    def _run(self, keys: list[Key]) -> None:
+        """Hand each trial to the next free actor. Numbers follow the keys' order, not the clock."""
+        waiting = deque(zip(self.trials.free_numbers(), map(dict, keys), strict=False))
+        running: dict[int, tuple[int, Codes]] = {}
+        changed = time.monotonic()
+        while running or (waiting and not self.stopped_by):
+            if self.signals.number:
+                self.stopped_by = "signal"
+                return
+            pause = min(max((time.monotonic() - changed) / 20, _SHORTEST_WAIT), _LONGEST_WAIT)
+            for worker in range(self._workers):
+                if worker in running:
+                    outcome = self._bench(worker, "wait", pause / len(running))
+                elif waiting and self._may_start(len(running)):
+                    running[worker] = waiting.popleft()
+                    outcome = self._bench(worker, "start", *running[worker])
+                else:
+                    continue
+                if outcome and outcome.error and self.signals.number:
+                    break  # the signal may have reached the trial too, so it is left to a resume
+                if outcome:
+                    self.record(*running.pop(worker), outcome)
+                    changed = time.monotonic()
+
+    def _may_start(self, running: int) -> bool:
+        budget = self.budget
+        if budget.evaluations and len(self.trials) + running >= budget.evaluations:
+            self.stopped_by = "evaluations"
+        elif budget.seconds and time.monotonic() - self._origin >= budget.seconds:
+            self.stopped_by = "seconds"
+        return not self.stopped_by
+
+
+class TrialCourse(FunctionCourse):
+    """Only new trials count as evaluations, and agents that find none start afresh."""
+
+    def before(self, pop: Population, algorithm: Algorithm, report: Report) -> None:
+        pop.allowance = None  # the problem keeps to the budget, since it knows the repeats
+        if self.memory.pop("restart", False):
+            pop.reset(self.width)
+        super().before(pop, algorithm, report)
+
+    def after(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
+        idle = self._tally(pop, report, whole=True)
+        self.memory["restart"] = idle > 0 and idle % RESTART_AFTER == 0
+
+    def finish(
+        self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget | None
+    ) -> None:
+        self._tally(pop, report, whole=False)
+
+    def _tally(self, pop: Population, report: Report, whole: bool) -> int:
+        pop.evaluations, idle, best = pop.ask("tally", whole=whole)
+        report.evaluations = pop.evaluations
+        self.standing.update(best, report.generation)
+        if best < math.inf:
+            report.validation = {"loss": -best if self.maximize else best}
+        return int(idle)
+
+
+class _Rules(Coordinator):
+    """Once any trial has succeeded, generations of failures do not end the search."""
+
+    def _watch(self, report: Report, evaluations: int) -> None:
+        if self.course.standing.loss < math.inf:
+            self.lost = 0
+        super()._watch(report, evaluations)
+
+
+class TrialDriver(Driver):
+    """The job's problem is a `Bench`. A lost team costs only the trials that were running."""
+
+    def __init__(self, problem: TrialProblem, gpu_share: float, *driver: Any) -> None:
+        super().__init__(*driver)
+        self.problem, self.gpu_share = problem, gpu_share
+        callbacks = [*self.job.callbacks, lambda _: problem.stopped_by]
+        self.job = replace(self.job, callbacks=callbacks)
+
+    def _persist(self, cluster: "Cluster") -> Ending:
+        request, nodes = self.job.request, cluster.nodes()
+        cores = max(node.cpus for node in nodes)
+        if (request.threads or 1) > cores and not cluster.autoscaling:
+            raise InputError(
+                f"trial_cpus={request.threads} cannot be met: the largest node has {cores:g} cores."
+            )
+        if request.actors == "auto" and self.gpu_share < 1 and wants_gpus(nodes, request):
+            gpus = max(1, int(sum(node.free_gpus for node in nodes)))
+            actors = min(gpus, request.gpus or gpus) * int(1 / self.gpu_share)
+            self.job = replace(self.job, request=replace(request, actors=actors))
+        return super()._persist(cluster)
+
+    def _lead(self, team: AnyTeam, workers: int, grown: Callable[[], bool]) -> Ending | None:
+        self.problem.use(team, workers)
+        cargo = replace(self.job.cargo, problem=lambda seat: self.problem)
+        seats = [Seat(threads=torch.get_num_threads())]
+        leader = partial(_Rules, copy.deepcopy(self.job.search))
+        try:
+            with LocalTeam(seats, cargo, make_shard, leader) as rules:
+                ending = super()._lead(rules, 1, grown)
+        finally:
+            with suppress(RunError):  # the processes of a lost actor have ended with it
+                self.problem.release()
+        return ending and replace(
+            ending, actors=workers, stopped_by=self.problem.stopped_by or ending.stopped_by
+        )

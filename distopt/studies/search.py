@@ -1,0 +1,316 @@
+"""`search`: the algorithms over hyperparameters and architectures."""
+
+import inspect
+import json
+import os
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from distopt.api.config import OBJECT, _plain, check_stored
+from distopt.api.settings import HARDWARE, LIMITS
+from distopt.data import DATA_NAMES, Data, load_data
+from distopt.driver.job import Job
+from distopt.driver.loop import Ending
+from distopt.driver.signals import Signals
+from distopt.engine.coordinator import Search
+from distopt.errors import InputError, RunError
+from distopt.models import build_model
+from distopt.names import import_reference, is_reference
+from distopt.runs.folder import RunFolder
+from distopt.runs.log import RunLog
+from distopt.runs.progress import Progress
+from distopt.runs.storage import to_json
+from distopt.runtime.placement import Request
+from distopt.studies import cnn
+from distopt.studies.bench import Bench, Experiment, Outcome
+from distopt.studies.lab import TrialCourse, TrialDriver, TrialProblem
+from distopt.studies.search_settings import DATA, TrialSettings
+from distopt.studies.space import Codes, Space
+from distopt.studies.trials import Trial, Trials
+
+SHOWN_FAILURES = 3
+_UNSAVED = ("callbacks", "out", "progress", "resume")
+_CHANGEABLE = {*LIMITS, *HARDWARE, "trial_seconds", "trial_cpus", "trial_gpus"}
+_CHANGEABLE |= {"data", "val", "test"}  # they may move, and the fingerprint guards their content
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a search gives back. All but the first three are in `result.json` too."""
+
+    trials: list[Trial] = field(repr=False)
+    """Each run of the objective, failed ones included, in the order of their numbers."""
+    model: nn.Module | None = field(repr=False)
+    """For the CNN space, the best trial's trained model: on the CPU, in eval mode."""
+    out: str | None
+    best_params: dict[str, Any]
+    best_loss: float
+    best_trial: int
+    best_metrics: dict[str, float]
+    model_name: str | None
+    test_metrics: dict[str, float]
+    generations: int
+    evaluations: int
+    failures: int
+    seconds: float
+    actors: int
+    recoveries: int
+    stopped_by: str
+    """A limit's name, `space` (no new trial could be found), `callback` or `signal`."""
+
+    def figures(self) -> dict[str, Any]:
+        best = next(trial for trial in self.trials if trial.number == self.best_trial)
+        plain = {each.name: getattr(self, each.name) for each in fields(self)[3:]}
+        return plain | {"best_params": best.plain()["params"]}
+
+
+def search(
+    objective: Callable[..., Any] | str | None = None,
+    space: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> Findings:
+    """Find the parameters in `space` for which `objective(**params)` is lowest.
+
+    Without an objective, the shape and training of a CNN are searched on `data`. Trials run side
+    by side on the actors; one that fails is recorded, and none is run twice. docs/search.md lists
+    the settings.
+    """
+    named = {"objective": objective, "space": space}
+    given = {name: value for name, value in named.items() if value is not None} | settings
+    checked = TrialSettings(**given)
+    out = checked.out
+    if checked.resume and not out:
+        raise InputError("resume needs out=FOLDER, to know which search to go on with.")
+    if out and RunFolder.holds_run(out):
+        if not checked.resume:
+            raise InputError(
+                f"{out} already holds a run, which is never overwritten. "
+                "To go on with a search, set resume; or choose another out."
+            )
+        with RunFolder.open(out, write=True) as folder:
+            old = folder.read_config()
+            return _Study(_resumed(old, given, folder.location), folder, old).run()
+    with RunFolder.temporary() if out is False else RunFolder.create(out, "search") as folder:
+        study = None
+        try:
+            study = _Study(checked, folder, {})
+            return study.run()
+        except BaseException:
+            if not (study and study.fruitful):  # nothing to resume, so `out` is free again
+                folder.discard()
+            raise
+
+
+def _resumed(config: dict[str, Any], given: dict[str, Any], location: str) -> TrialSettings:
+    if "space" not in config:
+        raise InputError(f"{location} holds a training run, not a search.")
+    fresh = given.keys() | (LIMITS if given.keys() & LIMITS else ())
+    stored = {name: config[name] for name in (TrialSettings.model_fields.keys() & config) - fresh}
+    for name, value in stored.items():
+        check_stored(name, value, location)
+    return TrialSettings(**stored | given)
+
+
+class _Study:
+    """One search, in its open folder. `old` is the config of the search that is resumed."""
+
+    def __init__(self, settings: TrialSettings, folder: RunFolder, old: dict[str, Any]) -> None:
+        self.settings, self.folder = settings.filled(), folder
+        self.data: Data | None = None
+        self.fruitful, self.failures = False, 0
+        if settings.objective is None:
+            self.objective, self.space = self._cnn()
+        else:
+            self.objective, self.space = self._own()
+        self.config = self._config()
+        for name in sorted((self.config.keys() & old) - _CHANGEABLE):
+            if name == "fingerprint" and old[name] != self.config[name]:
+                raise InputError("A resumed search keeps its data, and this data is different.")
+            either = f"{old[name]}{self.config[name]}" if name == "objective" else ""
+            if old[name] != self.config[name] and OBJECT not in either:
+                raise InputError(f"A resumed search keeps its {name}, which is {old[name]!r:.400}.")
+        # The order of the parameters is that of a row's numbers.
+        if old and list(old["space"]) != list(self.config["space"]):
+            raise InputError(f"A resumed search keeps its order: {', '.join(old['space'])}.")
+
+    def run(self) -> Findings:
+        settings, folder = self.settings, self.folder
+        with (
+            Signals() as signals,
+            Trials(folder, self.space, settings.maximize) as self.trials,
+            RunLog(folder, {}, resume_from=1 << 62) as log,  # the driver rewinds it
+            Progress(settings.progress, settings.maximize) as self.progress,
+        ):
+            job = self._job()
+            problem = TrialProblem(self.space, self.trials, job.search.budget, signals, self._note)
+            driver = job, folder, log, self.progress, signals, self._begin
+            try:
+                ending = TrialDriver(problem, settings.trial_gpus or 1, *driver).run()
+            except RunError:
+                self._refuse_failure()
+                raise
+            if signals.number and self.fruitful and not folder.is_temporary:
+                where = shlex.quote(folder.location)
+                self.progress.notice(f"Stopped and saved. To go on, set resume=true out={where}")
+            if not self.trials.best:
+                signals.deliver()
+                self._refuse_failure()
+                raise RunError(f"No trial began within seconds={settings.seconds}.")
+            findings = self._findings(self.trials.best, ending)
+            folder.write_result(findings.figures())
+        signals.deliver()
+        return findings
+
+    def _own(self) -> tuple[Callable[..., Any], Space]:
+        settings = self.settings
+        objective = settings.objective
+        objective = import_reference(objective) if is_reference(objective) else objective
+        if not callable(objective):
+            raise InputError(f"objective is a function or module:name, not {objective!r:.60}.")
+        for name in settings.model_fields_set.intersection(DATA):
+            raise InputError(f"{name} belongs to the ready CNN search, which has no objective.")
+        space = Space(settings.space or {})
+        _check_arguments(objective, space)
+        return objective, space
+
+    def _cnn(self) -> tuple[Callable[..., Any], Space]:
+        it = self.settings
+        if it.maximize:
+            raise InputError("maximize needs an objective: CNNs are ranked by validation loss.")
+        given = "sample" if it.data is None else it.data
+        self.settings = it.model_copy(update={"data": given})
+        self.data = data = load_data(
+            given, it.val, it.test, seed=it.seed, label=it.label, image_shape=it.image_shape
+        )
+        cuda = 0 not in (it.gpus, it.trial_gpus)
+        trial = cnn.CNNTrial(
+            data.train, data.val, data.schema, it.epochs, it.batch_size, it.seed, cuda
+        )
+        return trial, cnn.cnn_space(it.space or {}, data.schema)
+
+    def _config(self) -> dict[str, Any]:
+        unsaved = _UNSAVED if self.data else _UNSAVED + DATA
+        config = {name: _plain(value) for name, value in self.settings if name not in unsaved}
+        config["space"] = _plain(self.space.tables())
+        if self.data:  # with what `load` and `evaluate` read
+            for name in ("data", "val", "test"):
+                path = config[name]
+                if isinstance(path, str) and path not in DATA_NAMES and os.path.exists(path):
+                    config[name] = os.path.abspath(path)
+            schema = self.data.schema
+            config["schema"], config["loss"] = schema.model_dump(), cnn.LOSSES[schema.task]
+            config["fingerprint"] = self.data.fingerprint
+        return dict(json.loads(to_json(config)))
+
+    def _job(self) -> Job:
+        it, data = self.settings, self.data
+        assert it.population
+        local = it.actors == 0
+        if local and it.trial_gpus and not torch.cuda.device_count():
+            raise InputError(f"trial_gpus={it.trial_gpus:g} needs a GPU, and this machine has 0.")
+        request = Request(
+            actors=it.actors,
+            population=min(it.population, it.evaluations or it.population),
+            device="cpu" if local or it.trial_gpus == 0 else "cuda" if it.trial_gpus else "auto",
+            gpus=it.gpus,
+            useful_cores=it.population * it.trial_cpus,
+            threads=None if local and it.trial_cpus == 1 else it.trial_cpus,
+            node_bytes=data.train.nbytes + data.val.nbytes if data else 0,
+        )
+        forked = not local or it.trial_seconds is not None
+        bench = Experiment(self.objective, self.space, it.seed, it.trial_seconds, forked, not local)
+        course = TrialCourse(len(self.space.parameters), it.maximize)
+        rules = Search(it.algorithm, course, it.population, it.seed, it.budget(it.maximize))
+        return Job(rules, partial(Bench, bench), request, False, it.address, it.callbacks)
+
+    def _begin(self) -> None:
+        self.fruitful = bool(self.trials.best)
+        self._write_config(self.trials.best)
+        self.folder.remove_result()
+
+    def _write_config(self, best: Trial | None) -> None:
+        model = cnn.model_name(best.params) if self.data and best else None
+        if not self.folder.is_temporary:
+            self.folder.write_config(self.config | {"model": model})
+
+    def _note(self, number: int, codes: Codes, outcome: Outcome) -> None:
+        """Record a finished trial. Its model comes first, so that the best on record has one."""
+        trial = self.trials.make(number, codes, outcome)
+        best = self.trials.beats_best(trial)
+        if best and outcome.weights:
+            state = {name: torch.tensor(value) for name, value in outcome.weights.items()}
+            self.folder.write_model(state, {"trial": str(number)})
+            self._write_config(trial)
+        self.trials.add(codes, trial)
+        self.fruitful |= best
+        if best and self.settings.progress:
+            self.progress.notice(f"Trial {number} leads with {trial.loss:.4g}: {describe(trial)}")
+        if trial.error and self.failures < SHOWN_FAILURES:
+            self.failures += 1
+            cause = trial.error.partition("\n")[0]
+            self.progress.notice(f"Trial {number} failed ({describe(trial)}). {cause}")
+
+    def _refuse_failure(self) -> None:
+        if len(self.trials) and not self.trials.best:
+            first = self.trials.in_order()[0]
+            raise RunError(
+                f"All {len(self.trials)} trials failed. The first, with {describe(first)}: "
+                f"{first.error}"
+            ) from None
+
+    def _findings(self, best: Trial, ending: Ending) -> Findings:
+        assert best.loss is not None
+        model, name, test = None, None, {}
+        if data := self.data:
+            name = cnn.model_name(best.params)
+            model = build_model(name, data.schema, 0).eval()
+            model.load_state_dict(self.folder.read_model()[0])
+            if data.test and ending.stopped_by != "signal":
+                test = cnn.assess(model, data.test, data.schema)
+        trials = self.trials.in_order()
+        return Findings(
+            trials=trials,
+            model=model,
+            out=None if self.folder.is_temporary else self.folder.location,
+            best_params=best.params,
+            best_loss=best.loss,
+            best_trial=best.number,
+            best_metrics=best.metrics,
+            model_name=name,
+            test_metrics=test,
+            generations=ending.report.generation,
+            evaluations=len(trials),
+            failures=sum(trial.loss is None for trial in trials),
+            seconds=ending.report.seconds,
+            actors=ending.actors,
+            recoveries=ending.recoveries,
+            stopped_by=ending.stopped_by,
+        )
+
+
+def describe(trial: Trial) -> str:
+    """A trial's parameters in one line."""
+    return " ".join(
+        f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in trial.plain()["params"].items()
+    )
+
+
+def _check_arguments(objective: Callable[..., Any], space: Space) -> None:
+    try:
+        signature = inspect.signature(objective)
+    except ValueError:  # a built-in function may have none
+        return
+    always = [name for name, parameter in space.parameters.items() if not parameter.when]
+    hint = " A parameter with `when` is left out where it does not exist, so give it a default."
+    for names, advice in ((space.parameters, ""), (always, hint)):
+        try:
+            signature.bind(**dict.fromkeys(names))
+        except TypeError as error:
+            raise InputError(f"The objective does not fit the space: {error}.{advice}") from None
