@@ -1,0 +1,22 @@
+"""`distopt compare`."""
+
+import shlex
+from typing import Any
+
+from distopt.api.settings import Settings
+from distopt.cli.text import table
+from distopt.cli.words import read_words
+from distopt.studies import compare as comparing
+from distopt.studies.page import PAGE
+from distopt.studies.tables import summary_table
+
+
+def compare(words: list[str]) -> tuple[Any, str]:
+    defaults = {name: Settings.model_fields[name].default for name in ("model", "data")}
+    comparison = comparing.compare(**defaults | read_words(words))
+    cells = summary_table(comparison).cells()
+    lines = [comparison.caption, "", table(cells, right_from=1), "", *comparison.notes]
+    if comparison.out:
+        lines.append(f"Read it:   {comparison.out}/{PAGE}")
+        lines.append(f"Watch it:  tensorboard --logdir {shlex.quote(comparison.out)}")
+    return comparison.figures(), "\n".join(lines)
