@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 import ray
 from ray._private import state
-from ray._private.worker import global_worker
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distopt.errors import InputError
@@ -48,7 +48,7 @@ class Cluster:
         self.address: str = context.gcs_address
         self.driver_node: str = context.get_node_id()
         # Only `ray up` and KubeRay, which can add nodes, give a node a type.
-        records = global_worker.gcs_client.get_all_node_info().values()
+        records = internal_kv_get_gcs_client().get_all_node_info().values()
         self.autoscaling = not private and any(record.node_type_name for record in records)
         self._alias = alias
         self._lock = threading.Lock()
@@ -160,10 +160,12 @@ class Cluster:
                 limit = deadline
             del others  # Or these plans would outlive their owners.
             waited = time.monotonic() - start
-            if waited >= limit:
-                raise InputError(f"{shortage} Waited {waited:.0f} s." if limit else shortage)
+            if not limit:
+                raise InputError(shortage)
+            if told is not None and waited >= limit:
+                raise InputError(f"{shortage} Waited {waited:.0f} s.")
             if told is None or waited - told >= 30:
-                notify(f"Waiting up to {limit - waited:.0f} s for the cluster. {shortage}")
+                notify(f"Waiting up to {limit:.0f} s for the cluster. {shortage}")
                 told = waited
             time.sleep(0.25)
 

@@ -86,7 +86,7 @@ def start_node(folder: str, gpus: int | None) -> Any:
         session_name="session",
         worker_path=worker,
         no_monitor=True,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
         _system_config=dict(SETTINGS),  # type: ignore[arg-type]
     )
     return BareNode(parameters, head=True, shutdown_at_exit=False, spawn_reaper=True)

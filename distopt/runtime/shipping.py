@@ -52,7 +52,8 @@ class Shipper:
         """Pickle a value. `on_buffer` takes the memory of its arrays, in place of a copy."""
         file = io.BytesIO()
         recorder = _Recorder(file, pickle.HIGHEST_PROTOCOL, on_buffer)
-        recorder.modules = names = set()
+        names: set[str] = set()
+        recorder.modules = names
         try:
             recorder.dump(value)
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:

@@ -144,9 +144,10 @@ def test_a_long_call_outlasts_the_silence_limit_and_a_signal(cluster, monkeypatc
 
 
 def test_a_call_that_answers_pings_and_never_ends_is_lost(cluster, monkeypatch):
-    monkeypatch.setattr(Patience, "overdue", lambda self, waited, idle: idle >= 1)
-    with start(cluster, 1) as team, pytest.raises(Lost, match="taken for hung"):
-        team.call("each", lambda *_: time.sleep(1000))
+    with start(cluster, 1) as team:
+        monkeypatch.setattr(Patience, "overdue", lambda self, waited, idle: idle >= 1)
+        with pytest.raises(Lost, match="taken for hung"):
+            team.call("each", lambda *_: time.sleep(1000))
 
 
 def test_deadlines_spare_computing_and_adapt(monkeypatch):
