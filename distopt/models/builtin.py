@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from distopt.data import Schema
 from distopt.errors import InputError
 from distopt.models.rbm import RBM
+from distopt.models.stages import find_stages
 from distopt.names import unknown
 
 Layers = dict[str, nn.Module]
@@ -107,8 +108,9 @@ MODEL_NAMES = (*_CNNS, "mlp", "rbm")
 
 
 def build_named(name: str, schema: Schema) -> nn.Module:
-    """One of `MODEL_NAMES`, or one of torchvision's classifiers, with fresh weights."""
-    if name not in MODEL_NAMES:
+    """One of `MODEL_NAMES`, a CNN such as `cnn-16x3`, or one of torchvision's classifiers."""
+    cnn = _CNNS.get(name) or find_stages(name)
+    if name not in MODEL_NAMES and not cnn:
         from distopt.models import vision
 
         if name not in vision.NAMES:
@@ -126,7 +128,7 @@ def build_named(name: str, schema: Schema) -> nn.Module:
     layers: Layers = {"to_float": ToFloat()} if schema.scaling == "integer" else {}
     if name == "mlp":
         return nn.Sequential(OrderedDict(layers | _mlp(shape, schema.outputs)))
-    if len(shape) == 2 and name in _CNNS:
+    if len(shape) == 2 and cnn:
         layers["channel"] = nn.Unflatten(1, (1, shape[0]))
         shape = (1, *shape)
     if len(shape) != 3:
@@ -134,9 +136,9 @@ def build_named(name: str, schema: Schema) -> nn.Module:
             f"The model {name!r} needs images (channels, height, width), but each example has "
             f"shape {shape}. For tables and other shapes, use model=mlp."
         )
-    if name not in _CNNS:
+    if not cnn:
         return vision.build_classifier(name, shape, schema.outputs)
-    build, shortest = _CNNS[name]
+    build, shortest = cnn
     if min(shape[1:]) < shortest:
         raise InputError(
             f"The model {name!r} needs images of at least {shortest}x{shortest}, channels first, "

@@ -60,6 +60,7 @@ class TrialProblem:
     best: float = math.inf
     """Their lowest signed loss."""
     idle: int = 0
+    """Generations since the last new one; -1 during a generation that has had one."""
 
     device = torch.device("cpu")
     dtype = torch.float64
@@ -84,12 +85,15 @@ class TrialProblem:
             raise BudgetSpent
         return torch.tensor(losses, dtype=self.dtype)
 
-    def tally(self, whole: bool) -> tuple[int, int, float]:
-        """At a generation's end: the trials seen, the idle generations, and the best loss."""
-        self.idle += whole
+    def tally(self) -> tuple[int, float]:
+        return len(self.seen), self.best
+
+    def stalls(self) -> bool:
+        """At a generation's end: whether the agents are to start afresh."""
+        self.idle += 1
         if self.idle >= EXHAUSTED_AFTER:
             self.stopped_by = "space"
-        return len(self.seen), self.idle, self.best
+        return self.idle > 0 and self.idle % RESTART_AFTER == 0
 
     def outcome(self) -> None:
         """The record of trials is the outcome."""
@@ -141,7 +145,7 @@ class TrialProblem:
 
 
 class TrialCourse(FunctionCourse):
-    """Only new trials count as evaluations, and agents that find none start afresh."""
+    """Agents that find no new trial start afresh."""
 
     def before(self, pop: Population, algorithm: Algorithm, report: Report) -> None:
         pop.allowance = None  # the problem keeps to the budget, since it knows the repeats
@@ -150,29 +154,25 @@ class TrialCourse(FunctionCourse):
         super().before(pop, algorithm, report)
 
     def after(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
-        idle = self._tally(pop, report, whole=True)
-        self.memory["restart"] = idle > 0 and idle % RESTART_AFTER == 0
+        self.memory["restart"] = pop.ask("stalls")
 
     def finish(
         self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget | None
     ) -> None:
-        self._tally(pop, report, whole=False)
-
-    def _tally(self, pop: Population, report: Report, whole: bool) -> int:
-        pop.evaluations, idle, best = pop.ask("tally", whole=whole)
-        report.evaluations = pop.evaluations
-        self.standing.update(best, report.generation)
-        if best < math.inf:
-            report.validation = {"loss": -best if self.maximize else best}
-        return int(idle)
+        """The record of trials has the result."""
 
 
 class _Rules(Coordinator):
-    """Once any trial has succeeded, generations of failures do not end the search."""
+    """Reports trials in place of rows, also for a generation that was cut short."""
 
     def _watch(self, report: Report, evaluations: int) -> None:
-        if self.course.standing.loss < math.inf:
-            self.lost = 0
+        pop = self.pop
+        report.evaluations, best = pop.ask("tally")
+        pop.evaluations = report.evaluations
+        self.course.standing.update(best, report.generation)
+        if best < math.inf:  # from now on, no run of failures ends the search
+            report.validation = {"loss": -best if self.course.maximize else best}
+            self.lost, pop.finite_evaluations = 0, 1
         super()._watch(report, evaluations)
 
 

@@ -186,6 +186,7 @@ def _parameter(name: Any, spec: Any) -> Parameter:
         return spec
     if isinstance(spec, list | bool | int | float | str):
         return Choice(spec if isinstance(spec, list) else [spec])
+    rest: dict[Any, Any]
     match spec:
         case {"float": [low, high], **rest} if rest.keys() <= {"log", "when"}:
             return Float(low, high, **rest)
