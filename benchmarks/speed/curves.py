@@ -1,6 +1,7 @@
 """Accuracy against time for the peers' methods, and for plain Adam."""
 
 import argparse
+import json
 import statistics
 import time
 from collections.abc import Callable
@@ -26,23 +27,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seconds", type=float, default=60.0, help="of training, for each seed")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--data", default="fashion-mnist", help="a name or a path")
+    parser.add_argument(
+        "--trial",
+        type=json.loads,
+        default={},
+        help='other settings, such as \'{"batch": 32, "rate": 0.01}\'; judged on validation only',
+    )
 
 
 def main(args: argparse.Namespace) -> None:
     rows = []
     for name in args.methods:
-        method = methods(args.seconds)[name]
+        method = methods(args.seconds)[name].changed(**args.trial)
+        label = f"{name} {json.dumps(args.trial)}" if args.trial else name
         if not (start := contender(method.reference)):
             print(f"{name} is not installed: skipped.")
             continue
         runs = []
         for seed in range(args.seeds):
             work = Work("cnn-small", args.data, method.population, method.batch, seed=seed)
-            runs.append(isolated(learn, start, work, args.seconds, **method.options))
+            runs.append(
+                isolated(learn, start, work, args.seconds, not args.trial, **method.options)
+            )
             figures = {"settings": method._asdict(), "runs": runs}
-            merge("peers", f"{args.data}/{args.seconds:g}", name, figures)
+            merge("peers", f"{args.data}/{args.seconds:g}", label, figures)
         errors = [run["error"].splitlines()[0] for run in runs if "error" in run]
-        rows.append([name, *(errors[:1] or [_mean(runs, "val"), _mean(runs, "test")])])
+        rows.append([label, *(errors[:1] or [_mean(runs, "val"), _mean(runs, "test")])])
     table(
         f"cnn-small on {args.data} after {args.seconds:g} s: mean and range of {args.seeds} seeds",
         ["method", "validation accuracy", "test accuracy"],
@@ -50,7 +60,9 @@ def main(args: argparse.Namespace) -> None:
     )
 
 
-def learn(start: Callable[..., Any], work: Work, seconds: float, **options: Any) -> Figures:
+def learn(
+    start: Callable[..., Any], work: Work, seconds: float, tested: bool, **options: Any
+) -> Figures:
     """Train, and test the weights with the best validation accuracy.
 
     The clock stops for validation, and for the first two steps, which start actors and compile.
@@ -75,7 +87,7 @@ def learn(start: Callable[..., Any], work: Work, seconds: float, **options: Any)
             curve.append({"seconds": spent, "steps": steps, "loss": loss, "accuracy": accuracy})
             if accuracy > best:
                 best, chosen = accuracy, weights
-    test = work.splits.test and _judge(judge, chosen, work.splits.test)[1]
+    test = _judge(judge, chosen, work.splits.test)[1] if tested and work.splits.test else None
     return {"seed": work.seed, "val_accuracy": best, "test_accuracy": test, "curve": curve}
 
 
@@ -90,5 +102,5 @@ def _judge(module: nn.Module, weights: Tensor, source: Source) -> tuple[float, f
 def _mean(runs: list[Figures], split: str) -> str:
     values = [run[f"{split}_accuracy"] for run in runs]
     if None in values:
-        return "no such split"
+        return "not measured"
     return f"{statistics.mean(values):.2%} ({min(values):.2%} to {max(values):.2%})"

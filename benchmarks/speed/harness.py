@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 import record
 import torch
+import torch._dynamo  # Optimisers and FLOP counts load it, which would cost each fork a second.
 
 Figures = dict[str, Any]
 PEERS = ("evotorch", "evox")

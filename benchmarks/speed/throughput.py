@@ -16,10 +16,19 @@ from speed.work import Work
 MODELS = ("cnn-small", "lenet5", "vgg-small", "resnet18", *NETWORKS)
 SLOW = ("vgg-small", "resnet18")
 POPULATION, SLOW_POPULATION = 64, 8
-CHUNK = 4
-"""Candidates in one vmap on a CPU."""
+CHUNK, COMPILED_CHUNK = 4, 2
+"""Candidates in one vmap on a CPU. On cnn-small and one core, EvoX scored 60, 64 and 68 a second
+with chunks of 2, 4 and 16, and compiled 216, 184 and 218. Small chunks suit the large models too.
+"""
 BEHIND = 0.6
-"""A contender below this share of the fastest peer's rate is timed for one generation only."""
+"""A contender below this share of the fastest peer's rate gets a quarter of the time."""
+SKIPPED = {
+    "evox": (SLOW, "uncompiled vmap is no faster than the loop on cnn-small"),
+    "vmap": (SLOW, "as for evox"),
+    "distopt-ga": ((*SLOW, *NETWORKS), "on cnn-small its rate lies between pso's and es's"),
+    "distopt-es-bfloat16": (tuple(NETWORKS), "the built-in models show its gain"),
+}
+"""The models on which a contender is left out of a default run on a CPU, and why."""
 
 
 class Entry(NamedTuple):
@@ -31,18 +40,19 @@ class Entry(NamedTuple):
     options: dict[str, Any]
 
 
-def entries(device: str) -> dict[str, Entry]:
+def entries(device: str, chunk: int | None = None) -> dict[str, Entry]:
     """The likely fastest peer comes first, as the measure of those that are far behind."""
     cpu = device == "cpu"
-    chunk = {"chunk": CHUNK if cpu else None}
+    eager = {"chunk": chunk or (CHUNK if cpu else None)}
+    compiled = {"chunk": chunk or (COMPILED_CHUNK if cpu else None), "compiled": True}
     listed = {
-        "evox-compiled": Entry("peer", "with_evox.open_es", chunk | {"compiled": True}),
-        "evox": Entry("peer", "with_evox.open_es", chunk),
+        "evox-compiled": Entry("peer", "with_evox.open_es", compiled),
+        "evox": Entry("peer", "with_evox.open_es", eager),
         "evotorch": Entry("peer", "with_evotorch.pgpe", {}),
         "evotorch-actors": Entry("peer", "with_evotorch.pgpe", {"actors": cores()}),
         "loop": Entry("baseline", "plain.loop", {}),
-        "vmap": Entry("baseline", "plain.vmap", chunk),
-        "vmap-compiled": Entry("baseline", "plain.vmap", chunk | {"compiled": True}),
+        "vmap": Entry("baseline", "plain.vmap", eager),
+        "vmap-compiled": Entry("baseline", "plain.vmap", compiled),
         "loop-channels-last": Entry("hand-optimised", "plain.channels_last", {}),
     }
     del listed["vmap-compiled" if cpu else "evotorch-actors"]
@@ -55,8 +65,8 @@ def entries(device: str) -> dict[str, Entry]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = list(entries("cpu") | entries("cuda"))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
-    parser.add_argument("--contenders", nargs="+", choices=names, default=names)
-    parser.add_argument("--seconds", type=float, default=2.0, help="timed for each contender")
+    parser.add_argument("--contenders", nargs="+", choices=names)
+    parser.add_argument("--seconds", type=float, default=1.5, help="timed for each contender")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument(
         "--population",
@@ -64,8 +74,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"even; by default {POPULATION}, and {SLOW_POPULATION} for slow models on a CPU",
     )
     parser.add_argument("--batch", type=int, default=256)
+    parser.add_argument("--chunk", type=int, help="candidates in one vmap, at least 2")
     parser.add_argument("--actors", type=int, help="distopt's; by default it chooses")
-    parser.add_argument("--thorough", action="store_true", help="time even those far behind")
+    parser.add_argument("--thorough", action="store_true", help="skip none, and cut none short")
 
 
 def main(args: argparse.Namespace) -> None:
@@ -81,16 +92,22 @@ def main(args: argparse.Namespace) -> None:
         population = args.population or (SLOW_POPULATION if slow else POPULATION)
         work = Work(model, population=population, batch=args.batch, device=args.device)
         saved = merge(name, model, "model", isolated(model_size, work))
-        for label, entry in entries(args.device).items():
-            if label in args.contenders:
+        notes = []
+        if slow and not args.population:
+            notes.append(f"{population} agents: a generation of {POPULATION} takes many seconds.")
+        brief = args.device == "cpu" and not (args.thorough or args.contenders)
+        for label, entry in entries(args.device, args.chunk).items():
+            models, reason = SKIPPED.get(label, ((), ""))
+            if brief and model in models:
+                notes.append(f"Skipped {label} (--thorough runs it): {reason}.")
+            elif not args.contenders or label in args.contenders:
                 enough = 0 if args.thorough else BEHIND * _fastest_peer(saved, work)
                 if figures := _measure(entry, work, args, enough):
                     saved = merge(name, model, label, figures)
                 else:
-                    print(f"{label} is not installed: skipped.")
+                    notes.append(f"Skipped {label}: it is not installed.")
         _show(work, saved, max(matmul, convolution))
-        if slow and not args.population:
-            print(f"\n{population} agents, not {POPULATION}: a generation would take many seconds.")
+        print("", *notes, sep="\n")
 
 
 def _measure(entry: Entry, work: Work, args: argparse.Namespace, enough: float) -> Figures | None:
@@ -118,7 +135,7 @@ def _rate(
         synchronize(work.device)
         began, candidates, generations = time.perf_counter(), 0, 0
         elapsed, rate = 0.0, math.inf
-        while not generations or (elapsed < seconds and rate >= enough):
+        while not generations or elapsed < (seconds if rate >= enough else seconds / 4):
             candidates += search.step()
             generations += 1
             synchronize(work.device)
