@@ -52,7 +52,10 @@ class DE(Differential):
     smallest = 4
     slots = 5  # x, trial, and the three that a generation borrows
     populations = {"function": 48, "whole": 64, "blocks": 32}
-    tuned = {"whole": {"step": 0.1, "blend": 1.0}, "blocks": {"blend": 1.0}}
+    tuned = {
+        "whole": {"base": "best", "crossover": 1.0, "turbulence": 1.0, "blend": 1.0},
+        "blocks": {"base": "best", "crossover": 1.0, "turbulence": 1.0, "blend": 1.0},
+    }
 
     base: Literal["rand", "best"] = "rand"
     """What the difference is added to: a third agent, or the best."""

@@ -1,7 +1,5 @@
 """The firefly algorithm."""
 
-from typing import ClassVar
-
 import numpy as np
 from pydantic import Field
 from torch import Tensor
@@ -19,7 +17,7 @@ class Firefly(Algorithm):
 
     name = "firefly"
     paper = "Yang 2009, Firefly algorithms for multimodal optimization"
-    largest: ClassVar[int] = 1024  # the coordinator follows every pair
+    largest = 1024  # the coordinator follows every pair
     tuned = {
         "whole": {"step": 0.1, "gamma": 4.0, "blend": 0.25},
         "blocks": {"gamma": 4.0, "blend": 0.25},

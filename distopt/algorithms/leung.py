@@ -25,13 +25,13 @@ class LeungGA(Algorithm):
     slots = 6  # x, four children or mutants, and the parents that a generation borrows
     layers = "all"
     populations = {"function": 16, "whole": 16, "blocks": 16}
-    tuned = {"whole": {"step": 0.2}}
+    tuned = {"whole": {"w": 0.995}}
 
     w: float = Field(0.9, ge=0, le=1)
     """The parents' weight in children 2 to 4. The rest goes to the box's corners or centre."""
     box: float = Field(4.0, gt=0, le=1000)
     """On a network: how far a gene may get from the start, in the units of `step`."""
-    links: float = Field(0.9, ge=0.5, lt=1)
+    links: float = Field(0.99, ge=0.5, lt=1)
     """On a network: the share of links that are switched on at the start."""
     matings: float = Field(0.5, ge=0, lt=1)
     """The worst share of agents, and at least one, that offspring compete with. 0 is the paper."""

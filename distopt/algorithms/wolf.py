@@ -1,6 +1,6 @@
 """The wolf search algorithm."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from pydantic import Field
@@ -21,7 +21,7 @@ class Wolf(Algorithm):
 
     name = "wolf"
     paper = "Fong, Deb and Yang, A heuristic optimization method inspired by wolf preying behavior"
-    largest: ClassVar[int] = 4096  # the coordinator holds every distance
+    largest = 4096  # the coordinator holds every distance
     slots = 3  # x, trial, and the peers that a generation borrows
     tuned = {
         "function": {"memory": 4},

@@ -103,13 +103,15 @@ def survives_non_finite(algorithm: Algorithm) -> str | None:
 
 
 def takes_refined(algorithm: Algorithm) -> str | None:
+    if algorithm.refiner and type(algorithm).hand_over is Algorithm.hand_over:
+        return None  # its agents train by themselves, and it never asks for a turn
     refiner = {"optimizer": "adam", "lr": 0.05, "steps": 8, "when": 3}
-    rig = Rig(network_job(algorithm, refiner=refiner, layers="all", generations=2 * GENERATIONS))
+    rig = Rig(network_job(algorithm, refiner=refiner, layers="all", generations=200))
     while rig.step() and not rig.reports[-1].handover:
         pass
     handover = rig.reports[-1].handover
-    if not handover:  # a rule whose agents train by themselves may never ask for a turn
-        return None
+    if not handover:
+        return f"it gives the refiner no turn in {len(rig.reports)} generations"
     rig.step()
     pop, searching = rig.coordinator.pop, rig.job.search.algorithm
     loss = pop.ask("probe", row=searching.answer(pop), share=1.0)
@@ -122,7 +124,6 @@ def takes_refined(algorithm: Algorithm) -> str | None:
 
 
 def keeps_budget(algorithm: Algorithm) -> str | None:
-    scored = 0
     for where, job in _jobs(algorithm, 10, generations=None, evaluations=103).items():
         rig, scored = Rig(job), 0
         problem: Any = rig.shards[0].problem

@@ -38,7 +38,7 @@ def network_job(algorithm: Algorithm, **settings: Any) -> Job:
     usual = {
         "algorithm": algorithm,
         "population": max(7, algorithm.smallest),
-        "refiner": algorithm.refiner and {"optimizer": algorithm.refiner, "steps": 5, "lr": 0.05},
+        "refiner": algorithm.refiner and {"optimizer": algorithm.refiner, "steps": 2, "lr": 0.05},
         "evaluator": "loop",
         "actors": 0,
         "device": "cpu",
