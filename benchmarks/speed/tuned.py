@@ -21,7 +21,7 @@ The rest are real runs of 5 to 8 core-seconds, which favour large steps.
     PGPE     128, 16    stdev 0.01: 25%   0.04: 33%   0.02 with ClipUp at 0.15: 35%
     GA       32, 32     stdev 0.005: 16%   0.02: 26%
              32, 128    stdev 0.02: 22%
-    PSO      64, 256    EvoX's default pulls: 27%
+    PSO      64, 256    EvoX's default pulls: 27%   (0.8, 1, 1): 32%, and with spread 0.2: 13%
     Adam     batch 64   cosine from 0.003: 86%   0.01: 88%
              batch 128  cosine from 0.01: 87%   0.02: 88%
 """
@@ -46,11 +46,12 @@ class Method(NamedTuple):
 def methods(seconds: float) -> dict[str, Method]:
     es = {"compiled": True, "chunk": 32, "stdev": 0.02, "rate": 0.003}
     pgpe = {"actors": cores(), "stdev": 0.04, "rate": 0.008}
+    pso = {"compiled": True, "chunk": 4, "pulls": (0.8, 1.0, 1.0)}
     return {
         "evox-openes": Method("with_evox.open_es", 512, 16, es),
         "evotorch-pgpe": Method("with_evotorch.pgpe", 256, 16, pgpe),
         "evotorch-ga": Method("with_evotorch.ga", 32, 32, {"stdev": 0.02}),
-        "evox-pso": Method("with_evox.pso", 64, 256, {"compiled": True, "chunk": 4}),
+        "evox-pso": Method("with_evox.pso", 64, 256, pso),
         "adam": Method("plain.adam", 1, 64, {}),
         "adam-tuned": Method("plain.adam", 1, 64, {"rate": 0.01, "anneal": seconds}),
     }
