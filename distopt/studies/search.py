@@ -81,7 +81,7 @@ def search(
     by side on the actors; one that fails is recorded, and none is run twice. docs/search.md lists
     the settings.
     """
-    named = {"objective": objective, "space": space}
+    named: dict[str, Any] = {"objective": objective, "space": space}
     given = {name: value for name, value in named.items() if value is not None} | settings
     checked = TrialSettings(**given)
     out = checked.out
@@ -227,7 +227,8 @@ class _Study:
         bench = Experiment(self.objective, self.space, it.seed, it.trial_seconds, forked, not local)
         course = TrialCourse(len(self.space.parameters), it.maximize)
         rules = Search(it.algorithm, course, it.population, it.seed, it.budget(it.maximize))
-        return Job(rules, partial(Bench, bench), request, False, it.address, it.callbacks)
+        problem: Any = partial(Bench, bench)  # it scores no rows: the driver hands it trials
+        return Job(rules, problem, request, False, it.address, it.callbacks)
 
     def _begin(self) -> None:
         self.fruitful = bool(self.trials.best)

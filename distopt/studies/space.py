@@ -186,14 +186,13 @@ def _parameter(name: Any, spec: Any) -> Parameter:
         return spec
     if isinstance(spec, list | bool | int | float | str):
         return Choice(spec if isinstance(spec, list) else [spec])
-    rest: dict[Any, Any]
     match spec:
-        case {"float": [low, high], **rest} if rest.keys() <= {"log", "when"}:
-            return Float(low, high, **rest)
-        case {"int": [low, high], **rest} if rest.keys() <= {"log", "when"}:
-            return Int(low, high, **rest)
-        case {"choice": values, **rest} if rest.keys() <= {"when"}:
-            return Choice(values, **rest)
+        case {"float": [low, high]} if spec.keys() <= {"float", "log", "when"}:
+            return Float(low, high, spec.get("log", False), when=spec.get("when"))
+        case {"int": [low, high]} if spec.keys() <= {"int", "log", "when"}:
+            return Int(low, high, spec.get("log", False), when=spec.get("when"))
+        case {"choice": values} if spec.keys() <= {"choice", "when"}:
+            return Choice(values, when=spec.get("when"))
     raise InputError(
         f"The parameter {name!r} is {spec!r:.80}. Give a Float, Int or Choice; in a file, "
         "{float=[low, high], log=true}, {int=[low, high]} or {choice=[...]}."
