@@ -57,7 +57,7 @@ class PSO(Swarm):
         """The best place that each of these particles knows of."""
         if self.neighbourhood == "global":
             return pop.borrow("best", losses.argmin())
-        ring = (pop.agents[particles, None] + [-1, 0, 1]) % pop.size
+        ring = (pop.agents[particles, None] + np.arange(-1, 2)) % pop.size
         return pop.borrow("best", ring[np.arange(len(ring)), losses[ring].argmin(1)])
 
     def coefficients(self, pop: Population, particles: np.ndarray) -> Sequence[Any]:

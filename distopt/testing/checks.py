@@ -43,7 +43,7 @@ def check_algorithm(algorithm: Any, checks: Iterable[str] | None = None) -> None
 def beats_random(algorithm: Algorithm) -> str | None:
     if isinstance(algorithm, Random):
         return None
-    rules = algorithm, Random()
+    rules = algorithm, make_algorithm("random")
     if algorithm.refiner:
         own, chance = (
             Rig(network_job(rule, generations=2 * GENERATIONS)).run().loss for rule in rules

@@ -35,7 +35,7 @@ def network_job(algorithm: Algorithm, **settings: Any) -> Job:
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
-    usual = {
+    usual: dict[str, Any] = {
         "algorithm": algorithm,
         "population": max(7, algorithm.smallest),
         "refiner": algorithm.refiner and {"optimizer": algorithm.refiner, "steps": 2, "lr": 0.05},
@@ -43,7 +43,7 @@ def network_job(algorithm: Algorithm, **settings: Any) -> Job:
         "actors": 0,
         "device": "cpu",
     }
-    data = {"model": model, "data": (x[:128], y[:128]), "val": (x[128:], y[128:])}
+    data: dict[str, Any] = {"model": model, "data": (x[:128], y[:128]), "val": (x[128:], y[128:])}
     return prepare(Settings(**data | usual | settings)).job
 
 
