@@ -19,7 +19,7 @@ class Memetic(PBT):
     name = "memetic"
     paper = "After ESGD (Cui and others 2018) and PAPA (Jolicoeur-Martineau and others 2023)"
 
-    blend: float = Field(0.6, ge=0, le=1)
+    blend: float = Field(0.75, ge=0, le=1)
     """The best share of agents that are averaged. 0 is the leader alone."""
     pull: float = Field(0.5, ge=0, le=1)
     """The share of its way to the mean that a surviving agent goes after each round."""

@@ -12,7 +12,7 @@ from distopt.population.handle import Population
 from distopt.population.rows import Rows
 from distopt.refine.optimizers import FIRST_ORDER
 
-ROUND = 25
+ROUND = 50
 """Gradient steps in a round, unless `refiner.steps` is given."""
 Genes = dict[str, Any]
 Multiple = Annotated[float, Field(ge=1e-6, le=1e6)]
@@ -31,11 +31,13 @@ class PBT(Algorithm):
     layers = "all"
     refiner = "adam"
     slots = 3
-    populations = {**Algorithm.populations, "whole": 5}
+    populations = {**Algorithm.populations, "whole": 4}
 
     rivals: tuple[str, ...] = ("nesterov", "rmsprop")
     """Optimisers that compete, as a gene, with the run's `refiner`."""
-    rates: tuple[Multiple, Multiple] = (0.02, 8.0)
+    spread: float = Field(3.0, ge=1, le=1e6)
+    """The first learning rates are drawn from within this factor of each optimiser's usual one."""
+    rates: tuple[Multiple, Multiple] = (0.1, 10.0)
     """The least and the greatest learning rate, as multiples of each optimiser's usual one."""
     batch_sizes: tuple[BatchSize, BatchSize] | None = None
     """If set, the batch size is a gene in this range. A round keeps its number of examples."""
@@ -44,7 +46,7 @@ class PBT(Algorithm):
     perturb: float = Field(0.2, ge=0, lt=1)
     """A newcomer's rate and batch size are its donor's, times 1 plus or minus this."""
     resample: float = Field(0.25, ge=0, le=1)
-    """The chance that a newcomer draws all its genes anew instead."""
+    """The chance that it also draws its optimiser anew, keeping its multiple of the usual rate."""
 
     @model_validator(mode="after")
     def _genes_are_possible(self) -> Self:
@@ -59,7 +61,7 @@ class PBT(Algorithm):
     def start(self, pop: Population) -> None:
         """Every agent is the given network. The first has the refiner's own settings."""
         pop.declare("x", "m", "v")
-        refiners = pop.ask("practice", rivals=self.rivals)
+        refiners = pop.ask("refiners", rivals=self.rivals)
         genes = [self._bounded(refiners, refiners[0])]
         genes += [self._draw(pop.rng, refiners, at % len(refiners)) for at in pop.agents[1:]]
         pop.state |= {
@@ -130,8 +132,11 @@ class PBT(Algorithm):
         pop.state |= {"schedules": schedules, "taken": taken}
 
     def mutate(self, rng: np.random.Generator, refiners: list[Genes], genes: Genes) -> Genes:
+        # A rate is never drawn anew: a tiny one always wins the next round, and then stalls.
         if rng.random() < self.resample:
-            return self._draw(rng, refiners, int(rng.integers(len(refiners))))
+            new = refiners[rng.integers(len(refiners))]
+            multiple = genes["lr"] / _usual_rate(refiners, genes)
+            genes = genes | {"optimizer": new["optimizer"], "lr": multiple * new["lr"]}
         lr, size = rng.choice([1 - self.perturb, 1 + self.perturb], 2)
         # Rounding away from the old size keeps a small one from sticking.
         size = (np.ceil if size > 1 else np.floor)(size * genes["batch_size"])
@@ -142,12 +147,13 @@ class PBT(Algorithm):
         return {"schedule": pop.state["schedules"][pop.standing("x").argmin()]}
 
     def _draw(self, rng: np.random.Generator, refiners: list[Genes], kind: int) -> Genes:
-        lr, size = (np.exp(rng.uniform(*np.log(s))) for s in (self.rates, self._sizes(refiners)))
+        lr = self.spread ** rng.uniform(-1, 1)
+        size = np.exp(rng.uniform(*np.log(self._sizes(refiners))))
         usual = refiners[kind]
         return self._bounded(refiners, usual | {"lr": lr * usual["lr"], "batch_size": size})
 
     def _bounded(self, refiners: list[Genes], genes: Genes) -> Genes:
-        usual = next(each["lr"] for each in refiners if each["optimizer"] == genes["optimizer"])
+        usual = _usual_rate(refiners, genes)
         return {
             "optimizer": genes["optimizer"],
             "lr": float(np.clip(genes["lr"], self.rates[0] * usual, self.rates[1] * usual)),
@@ -159,3 +165,7 @@ class PBT(Algorithm):
 
     def _train(self, rows: Rows, **columns: Tensor) -> Any:
         return rows.train(rows.x, rows.m, rows.v, rivals=self.rivals, **columns)
+
+
+def _usual_rate(refiners: list[Genes], genes: Genes) -> float:
+    return next(each["lr"] for each in refiners if each["optimizer"] == genes["optimizer"])

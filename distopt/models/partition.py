@@ -9,7 +9,17 @@ from torch.overrides import wrap_torch_function
 
 from distopt.errors import InputError
 
-_CHUNK = 1 << 16  # states times units at once, which then stay in the cache
+_CHUNK = 1 << 15  # states times units at once, which then stay in the cache
+_SCOUTS, _SCOUT_STEPS, _MODES = 256, 100, 32
+
+
+def log_states(logits: Tensor) -> Tensor:
+    """The sum of log(1 + exp(logit)) over the last axis: a layer's states, added up.
+
+    It is nearly all of an RBM's work, and torch's `softplus` is several times slower on a CPU.
+    """
+    size = logits.abs()
+    return (logits.sum(-1) + size.sum(-1)) / 2 - size.sigmoid().log().sum(-1)
 
 
 def bernoulli(logits: Tensor, generator: torch.Generator | None) -> Tensor:
@@ -34,7 +44,7 @@ def exact_log_z(w: Tensor, a: Tensor, b: Tensor) -> Tensor:
     for start in range(0, count, size):
         numbers = torch.arange(start, min(start + size, count), device=w.device)
         states = (numbers[:, None] >> places & 1).to(w.dtype)
-        sums.append((states @ b + F.softplus(F.linear(states, w, a)).sum(1)).logsumexp(0))
+        sums.append((states @ b + log_states(F.linear(states, w, a))).logsumexp(0))
     return torch.stack(sums).logsumexp(0)
 
 
@@ -42,23 +52,46 @@ def annealed_log_z(
     w: Tensor,
     a: Tensor,
     b: Tensor,
-    base: Tensor,
+    examples: Tensor,
     chains: int = 64,
     temperatures: int = 5000,
     seed: int = 0,
 ) -> Tensor:
-    """Annealed importance sampling, from independent visible units with the log-odds `base`."""
-    if chains < 1 or temperatures < 1:
-        raise InputError(f"chains={chains} and temperatures={temperatures} must be at least 1.")
+    """Annealed importance sampling, from a mixture whose components sit on the machine's modes.
+
+    From a single component, the chains miss modes that appear late, and Z comes out nats too low.
+    The path is `sum_c p_c(v)^(1 - beta)` times the machine with all its weights times beta.
+    """
+    if min(chains, temperatures, len(examples)) < 1:
+        raise InputError("Importance sampling needs at least 1 example, chain and temperature.")
     generator = torch.Generator(w.device).manual_seed(seed)
-    v = bernoulli(base.expand(chains, -1), generator)
+    bases = _modes(w, a, b, examples, generator)  # [components, visible] log-odds
+    norms = log_states(bases)
+
+    def component(logits: Tensor) -> Tensor:
+        races = torch.empty_like(logits).exponential_(generator=generator)
+        return bases[(logits - races.log()).argmax(1)]
+
+    v = bernoulli(component(w.new_zeros(chains, len(bases))), generator)
     log_weights = torch.zeros(chains, dtype=torch.float64, device=w.device)
     for step in range(temperatures):
         old, beta = step / temperatures, (step + 1) / temperatures
-        drive = torch.addmm(b, v, w)
-        gain = F.softplus(beta * drive.double()) - F.softplus(old * drive.double())
-        log_weights += gain.sum(1) + (beta - old) * (v @ (a - base))
-        h = bernoulli(beta * drive, generator)
-        v = bernoulli(torch.addmm(base.lerp(a, beta), h, w.T, alpha=beta), generator)
-    base_log_z = F.softplus(base).sum() + len(b) * math.log(2)
-    return (base_log_z + log_weights.logsumexp(0) - math.log(chains)).to(w.dtype)
+        drive, fits = torch.addmm(b, v, w), F.linear(v, bases, -norms)
+        log_weights += ((1 - beta) * fits).logsumexp(1) - ((1 - old) * fits).logsumexp(1)
+        log_weights += log_states(beta * drive) - log_states(old * drive) + (beta - old) * (v @ a)
+        h, base = bernoulli(beta * drive, generator), component((1 - beta) * fits)
+        v = bernoulli(base.lerp(F.linear(h, w, a), beta), generator)
+    return (len(b) * math.log(2) + log_weights.logsumexp(0) - math.log(chains)).to(w.dtype)
+
+
+def _modes(w: Tensor, a: Tensor, b: Tensor, examples: Tensor, generator: torch.Generator) -> Tensor:
+    """P(v | h) for the likeliest, and for some ordinary, ends of chains from examples and noise."""
+    picks = torch.randint(len(examples), (_SCOUTS,), generator=generator, device=w.device)
+    logits = torch.cat([torch.addmm(b, examples[picks], w), b.new_zeros(_SCOUTS, len(b))])
+    for _ in range(_SCOUT_STEPS):
+        h = bernoulli(logits, generator)
+        logits = torch.addmm(b, bernoulli(F.linear(h, w, a), generator), w)
+    h = h.unique(dim=0)
+    bases = F.linear(h, w, a)
+    ranked = bases[(h @ b + log_states(bases)).argsort(descending=True)]
+    return torch.cat([ranked[:_MODES], ranked[_MODES :: len(ranked) // _MODES + 1]])

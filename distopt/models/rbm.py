@@ -10,7 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distopt.errors import InputError
-from distopt.models.partition import annealed_log_z, bernoulli, enumeration_cost, exact_log_z
+from distopt.models.partition import (
+    annealed_log_z,
+    bernoulli,
+    enumeration_cost,
+    exact_log_z,
+    log_states,
+)
 
 EXACT_LOSS = 1 << 20
 """The largest enumeration, in states times units, that every forward pass makes."""
@@ -28,6 +34,7 @@ class RBM(nn.Module):
     negative log-pseudo-likelihood, estimated from `sites` of the example's units.
     """
 
+    visible_start: Tensor
     threshold: Tensor
 
     def __init__(self, visible: int | Sequence[int], hidden: int = 64, sites: int = 64) -> None:
@@ -43,12 +50,17 @@ class RBM(nn.Module):
             raise InputError(f"An RBM has at most {MOST_WEIGHTS:,} weights, not {self._size()}.")
         self.sites = min(int(sites), self.visible)
         self.exact = enumeration_cost(self.visible, self.hidden) <= EXACT_LOSS
-        self.weight = nn.Parameter(
-            0.3 * self.visible**-0.5 * torch.randn(self.visible, self.hidden)
-        )
-        self.visible_bias = nn.Parameter(torch.zeros(self.visible))
+        spread = min(2 * self.visible**-0.5, 0.5 * self.hidden**-0.5)
+        self.weight = nn.Parameter(spread * torch.randn(self.visible, self.hidden))
+        self.visible_shift = nn.Parameter(torch.zeros(self.visible))
         self.hidden_bias = nn.Parameter(torch.zeros(self.hidden))
+        self.register_buffer("visible_start", torch.zeros(self.visible))
         self.register_buffer("threshold", torch.tensor(0.5))
+
+    @property
+    def visible_bias(self) -> Tensor:
+        """a. Its large start is kept apart, because a search's steps follow a parameter's size."""
+        return self.visible_start + self.visible_shift
 
     def forward(self, inputs: Tensor) -> Tensor:
         v = self.bits(inputs)
@@ -67,7 +79,7 @@ class RBM(nn.Module):
 
     def free_energy(self, v: Tensor) -> Tensor:
         """F(v) of visible states, where P(v) = exp(-F(v)) / Z."""
-        return -(v @ self.visible_bias) - F.softplus(self._drive(v)).sum(1)
+        return -(v @ self.visible_bias) - log_states(self._drive(v))
 
     def features(self, inputs: Tensor) -> Tensor:
         """Each hidden unit's probability of being on, `[n, hidden]`."""
@@ -75,9 +87,10 @@ class RBM(nn.Module):
 
     def gibbs(self, v: Tensor, steps: int, generator: torch.Generator | None = None) -> Tensor:
         """Visible states after `steps` draws of the hidden and then the visible units."""
+        bias = self.visible_bias
         for _ in range(steps):
             h = bernoulli(self._drive(v), generator)
-            v = bernoulli(F.linear(h, self.weight, self.visible_bias), generator)
+            v = bernoulli(F.linear(h, self.weight, bias), generator)
         return v
 
     @torch.no_grad()
@@ -99,7 +112,7 @@ class RBM(nn.Module):
         if exact or (exact is None and cost <= EXACT_LIKELIHOOD):
             log_z = exact_log_z(*self._weights())
         else:
-            log_z = annealed_log_z(*self._weights(), _log_odds(v), **annealing)
+            log_z = annealed_log_z(*self._weights(), v, **annealing)
         return -self.free_energy(v) - log_z
 
     @torch.no_grad()
@@ -108,12 +121,14 @@ class RBM(nn.Module):
 
         In `centred` inputs, such as a table's standardised columns, all above 0 is a 1.
         """
-        if not self.visible_bias.any():
-            if centred:
-                self.threshold.zero_()
-            if self.visible_bias.requires_grad:
-                from_hidden = self.weight @ self.features(inputs).mean(0)
-                self.visible_bias.copy_(_log_odds(self.bits(inputs)) - from_hidden)
+        if self.visible_bias.any() or self.hidden_bias.any():
+            return
+        if centred:
+            self.threshold.zero_()
+        v = self.bits(inputs)
+        if self.hidden_bias.requires_grad:
+            self.hidden_bias.copy_(-v.mean(0) @ self.weight)
+        self.visible_start.copy_(_log_odds(v) - self.weight @ self._drive(v).sigmoid().mean(0))
 
     @torch.no_grad()
     def pictures(self) -> dict[str, np.ndarray]:
@@ -147,10 +162,10 @@ class RBM(nn.Module):
         offsets = (v.long() * (units * units * 7919 % 104_729 + 1)).sum(1, keepdim=True)
         sites = (offsets + units[: self.sites] * self.visible // self.sites) % self.visible
         flips, drive = 1 - 2 * v.gather(1, sites), self._drive(v)  # [n, sites], [n, hidden]
-        flipped = drive[:, None] + flips[..., None] * F.embedding(sites, self.weight)
-        gain = F.softplus(flipped).sum(2) - F.softplus(drive).sum(1, keepdim=True)
+        flipped = drive[:, None].addcmul(flips[..., None], F.embedding(sites, self.weight))
+        gain = log_states(flipped) - log_states(drive)[:, None]
         gain = gain + flips * self.visible_bias[sites]  # F(v) - F(v with the site flipped)
-        return F.softplus(gain).mean(1) * self.visible
+        return log_states(gain) * (self.visible / self.sites)
 
 
 def _log_odds(v: Tensor) -> Tensor:

@@ -120,18 +120,19 @@ class _Function(Objective):
         if isinstance(self.function, nn.Module):
             self.function.to(outputs.device)
         if self.vectorised and len(outputs) > 1:
-            # Not even a lost candidate may show the function what it was never checked on.
-            clean = outputs.nan_to_num(0, 0, 0)
-            values = torch.vmap(self._scalar, in_dims=(0, None))(clean, targets)
-        else:
-            lost = outputs.new_tensor(math.nan)
-            values = torch.stack(
-                [
-                    self._scalar(row, targets).to(lost) if mark == 0 else lost
-                    for row, mark in zip(outputs, poison.tolist(), strict=True)
-                ]
-            )
-        return values.to(poison) + poison
+            # On this batch it may take a branch that vmap cannot. A fault of its own recurs below.
+            with suppress(Exception):
+                return self._together(outputs, targets).to(poison) + poison
+        lost = outputs.new_tensor(math.nan)
+        values = [
+            self._scalar(row, targets).to(lost) if mark == 0 else lost
+            for row, mark in zip(outputs, poison.tolist(), strict=True)
+        ]
+        return torch.stack(values).to(poison) + poison
+
+    def _together(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        # Not even a lost candidate may show the function what it was never checked on.
+        return torch.vmap(self._scalar, in_dims=(0, None))(outputs.nan_to_num(0, 0, 0), targets)
 
     def _call(self, outputs: Tensor, targets: Tensor) -> Any:
         pair: list[Any] = [
@@ -222,7 +223,7 @@ class _Function(Objective):
 
     def _vectorises(self, pair: Tensor, targets: Tensor) -> bool:
         with suppress(Exception):
-            together = replace(self, vectorised=True)._values(pair, targets)
+            together = self._together(pair, targets).to(pair)
             alone = self._values(pair, targets)
             return not self.on_host and torch.allclose(together, alone, rtol=1e-4, equal_nan=True)
         return False

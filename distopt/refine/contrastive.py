@@ -21,7 +21,8 @@ class ContrastiveDivergence(optim.SGD):
     def contrast(self, rbm: RBM, inputs: Tensor) -> Tensor:
         """A difference of free energies, whose gradient is that rule's."""
         data = rbm.bits(inputs)
-        kept = self.state["chains"]  # as part of the optimiser's state, they are checkpointed
+        # As part of the optimiser's state, the chains are checkpointed.
+        kept = self.state["chains"]  # type: ignore[index]
         with torch.no_grad():
             chains = rbm.gibbs(kept.get("visible", data).to(data.device), self.k)
         if self.persistent:

@@ -1,6 +1,7 @@
 """Damped Newton steps, solved by conjugate gradients on Hessian-vector products."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ class NewtonCG(Optimizer):
         (group,) = self.param_groups
         parameters: list[Tensor] = group["params"]
 
-        def derivative(value: Tensor, **options: bool) -> Tensor:
+        def derivative(value: Tensor, **options: Any) -> Tensor:
             found = torch.autograd.grad(value, parameters, materialize_grads=True, **options)
             return torch.cat([part.flatten() for part in found])
 

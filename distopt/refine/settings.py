@@ -23,7 +23,7 @@ class Refiner(Options):
     """Gradient steps in one turn, or in a round of `pbt` or `memetic`."""
     when: Literal["stagnation", "end"] | Annotated[int, Field(ge=1)] = "stagnation"
     """When the search stagnates, at the end, or every this many generations. Under a budget of
-    `seconds`, the end is its second half."""
+    `seconds` or `examples`, the end is its second half."""
     loss: Any = None
     """A loss with a gradient, to stand in for one that has none."""
     batch_size: int | None = Field(None, ge=1, le=1 << 20)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from distopt.data import Batch, Source
 from distopt.data.seeding import Generators
 from distopt.errors import InputError
+from distopt.models.rbm import RBM
 from distopt.population.streams import subseed
 from distopt.refine.contrastive import ContrastiveDivergence
 from distopt.refine.newton import NewtonCG
@@ -70,6 +71,7 @@ class Trainer:
         lr: float | None = None,
         decay: float = 0.0,
         seconds: float = math.inf,
+        examples: float = math.inf,
         key: Sequence[int] = (),
     ) -> int:
         """Take a turn, calling `note` every few steps. Returns the number of steps taken.
@@ -79,6 +81,7 @@ class Trainer:
         if epochs is not None:
             steps = math.ceil(epochs * self.epoch / self.examples)
         steps, deadline = steps or self.steps, time.monotonic() + seconds
+        steps = max(1, math.ceil(min(steps, examples / self.examples)))
         device = self.source.device
         with (
             torch.random.fork_rng([device] if device.type == "cuda" else []),
@@ -119,7 +122,7 @@ class Trainer:
 
         def closure() -> Any:
             module.zero_grad()
-            total = 0.0
+            total: Tensor | float = 0.0
             for batch, share in [(fixed, 1.0)] if fixed else self._everything():
                 loss = self._loss(module, batch) * share
                 loss.backward(inputs=self.parameters)
@@ -135,6 +138,7 @@ class Trainer:
 
     def _loss(self, module: nn.Module, batch: Batch) -> Tensor:
         if isinstance(self.optimizer, ContrastiveDivergence):
+            assert isinstance(module, RBM)
             loss = batch.call(partial(self.optimizer.contrast, module))
         else:
             value = self.loss(batch.clone().call(module), batch.targets)

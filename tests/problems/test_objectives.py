@@ -253,3 +253,16 @@ def test_the_class_report_agrees_with_scikit_learn():
         assert [row[key] for row in report["classes"]] == pytest.approx(column)
     assert [row["name"] for row in report["classes"]] == ["a", "b", "c", "3", "4"]
     assert report["confusion"] == metrics.confusion_matrix(*pair, labels=range(5)).tolist()
+
+
+def test_a_function_that_vmap_took_only_on_the_trial_batch_still_scores():
+    def loss(outputs, targets):
+        value = outputs.square().mean()
+        return value if len(targets) < 20 else value * value.item()
+
+    outputs, targets = batch()
+    objective = resolve_objective(loss).checked(outputs[0, :16], targets[:16])
+    assert objective.vectorised
+    torch.testing.assert_close(
+        objective.stack(outputs, targets), outputs.square().mean((1, 2)) ** 2
+    )

@@ -34,9 +34,6 @@ class Practice:
         self.twin.prefer_channels_last(source.batch(task.seed, 0, 2))
         self.parameters = [self.twin.parameters[span.name] for span in self.spans]
 
-    def __call__(self, rivals: Sequence[str]) -> list[dict[str, Any]]:
-        return self.refiners(rivals)
-
     def refiners(self, rivals: Sequence[str]) -> list[dict[str, Any]]:
         """What `train`'s `kind` chooses from: the run's refiner, and then its rivals.
 
