@@ -3,10 +3,11 @@
 import argparse
 from pathlib import Path
 
+import learning
 import record
 from speed import curves, scaling, throughput
 
-COMMANDS = {"throughput": throughput, "peers": curves, "scaling": scaling}
+COMMANDS = {"throughput": throughput, "peers": curves, "learning": learning, "scaling": scaling}
 
 
 def main(words: list[str] | None = None) -> None:

@@ -36,6 +36,8 @@ class Report:
     seconds: float
     progress: float
     """The share of the budget that is spent, from 0 to 1."""
+    examples: int = 0
+    """Training examples passed forward: each candidate's batch, and three times a gradient's."""
     best: float | None = None
     median: float | None = None
     worst: float | None = None

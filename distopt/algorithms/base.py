@@ -41,6 +41,7 @@ class Algorithm(Options):
     """The slot whose losses rank the agents."""
     smallest: ClassVar[int] = 2
     """The smallest population that the rule works with."""
+    largest: ClassVar[int] = 1 << 16
     slots: ClassVar[int] = 2
     """How many rows an agent keeps, for the memory estimate."""
     layers: ClassVar[str] = "auto"
@@ -56,7 +57,7 @@ class Algorithm(Options):
     each layer's weights; on a block, the change that a step makes in the network's outputs."""
     shrink: float = Field(1e-3, gt=0, le=1)
     """On a function: the last step size as a share of the first."""
-    decay: float = Field(0.25, ge=0, le=1)
+    decay: float = Field(0.17, ge=0, le=1)
     """On a network: steps fall as this power of the time searched."""
     noise: NoiseKind = "gaussian"
     """The distribution of random steps."""

@@ -2,14 +2,16 @@
 
 import os
 import sys
+import zlib
 from pathlib import Path
 from typing import Any
 
 from distopt.algorithms import ALGORITHMS, Algorithm
 from distopt.api.settings import Settings
-from distopt.data import DATA_NAMES, Schema
+from distopt.data import DATA_NAMES
 from distopt.errors import InputError
 from distopt.names import is_reference
+from distopt.problems.network.task import NetworkTask
 from distopt.refine.settings import Refiner
 
 OBJECT = "python object"
@@ -18,13 +20,25 @@ _PATHS = ("data", "val", "test", "weights")
 _UNSAVED = ("callbacks", "out", "progress")
 
 
-def to_config(settings: Settings, schema: Schema) -> dict[str, Any]:
+def plain_settings(settings: Settings) -> dict[str, Any]:
+    """The settings as JSON values."""
     config = {name: _plain(value) for name, value in settings if name not in _UNSAVED}
     for name in _PATHS:
         value = config[name]
         if isinstance(value, str) and value not in DATA_NAMES and os.path.exists(value):
             config[name] = os.path.abspath(value)
-    return config | {"schema": schema.model_dump(mode="json")}
+    return config
+
+
+def to_config(settings: Settings, task: NetworkTask) -> dict[str, Any]:
+    """The settings, and what a resumed run must find again."""
+    config = plain_settings(settings)
+    shapes = [(name, p.shape, p.requires_grad) for name, p in task.module.named_parameters()]
+    architecture = f"{zlib.crc32(repr([(n, list(s), g) for n, s, g in shapes]).encode()):08x}"
+    return config | {
+        "schema": task.data.schema.model_dump(mode="json"),
+        "architecture": architecture,
+    }
 
 
 def from_config(config: dict[str, Any], location: str, given: dict[str, Any]) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
         raise InputError("Untrained BatchNorm needs at least 2 examples in a batch.")
     stops = plan_stops(chosen, network.forward_cost, size)
     if terrain == "whole":
-        stops = [Stop(everything, Cut(everything.size), network.forward_cost, size or 0, 1.0)]
+        stops = [Stop(everything, Cut(everything.size), network.forward_cost, size or 0)]
 
     refiner = settings.refiner or (Refiner(algorithm.refiner) if algorithm.refiner else None)
     task = NetworkTask(
@@ -153,19 +153,22 @@ def _job(settings: Settings, task: NetworkTask, looped: bool) -> Job:
     exact = settings.evaluator == "loop"
     costs = [(task.forward_cost if exact or looped else s.cost) * s.batch_size for s in task.stops]
     widest = max(stop.cut.width for stop in task.stops) * (1 if task.link_share is None else 2)
+    work = settings.population * max(costs)
+    if task.refiner:  # its steps take a host's cores, and may be most of the run
+        work = max(work, 3 * task.forward_cost * (task.refiner.batch_size or 64) + CORE_COST)
     request = Request(
         actors=settings.actors,
         population=settings.population,
         device=settings.device,
         gpus=settings.gpus,
-        useful_cores=max(1, int(settings.population * max(costs) / CORE_COST)),
+        useful_cores=max(1, int(work / CORE_COST)),
         threads=1 if exact else None,
-        actor_bytes=_actor_bytes(task.module, task.refiner is not None),
+        actor_bytes=host_bytes(task.module, task.refiner is not None),
         agent_bytes=4 * widest * settings.algorithm.slots,
         node_bytes=task.data.train.nbytes + task.data.val.nbytes,
     )
     if settings.actors == 0:
-        _check_this_machine(request)
+        check_this_machine(request)
     budget = settings.budget(task.objective.maximize)
     search = Search(
         settings.algorithm, NetworkCourse(task), settings.population, settings.seed, budget
@@ -176,13 +179,13 @@ def _job(settings: Settings, task: NetworkTask, looped: bool) -> Job:
     )
 
 
-def _actor_bytes(module: nn.Module, refined: bool) -> int:
+def host_bytes(module: nn.Module, refined: bool) -> int:
     """Replicas, the best and the average, a tile of candidates, and an optimiser's state."""
     weights = sum(p.numel() * p.element_size() for p in module.parameters())
     return weights * (16 if refined else 12) + 100_000_000
 
 
-def _check_this_machine(request: Request) -> None:
+def check_this_machine(request: Request) -> None:
     if (request.device == "cuda" or request.gpus) and not torch.cuda.is_available():
         raise InputError('The run asks for a GPU, and this machine has 0. device="cpu" needs none.')
     on_gpu = request.device != "cpu" and request.gpus != 0 and torch.cuda.is_available()

@@ -21,6 +21,7 @@ class Result:
     test_accuracy: float | None
     generations: int
     evaluations: int
+    examples: int
     gradient_steps: int
     seconds: float
     actors: int

@@ -102,6 +102,6 @@ class _Saved:
 
     def run(self, source: Source) -> tuple[torch.Tensor, torch.Tensor]:
         try:
-            return figures.predict(self.model, source)
+            return figures.predict(lambda batch: batch.clone().call(self.model), source)
         except RuntimeError as error:
             raise InputError(f"The model cannot take this data: {error}") from error

@@ -13,7 +13,7 @@ from distopt.options import Options
 from distopt.refine.settings import Refiner
 
 DEFAULT_SECONDS = 20.0
-LIMITS = ("generations", "evaluations", "seconds", "target", "patience")
+LIMITS = ("generations", "evaluations", "examples", "seconds", "target", "patience")
 HARDWARE = ("actors", "address", "device", "gpus", "evaluator", "precision")
 
 
@@ -34,7 +34,9 @@ class SearchSettings(Options):
     """Stop once the validation loss is this good."""
     patience: int | None = Field(None, ge=1)
     """Stop once the validation loss has not improved for this many generations."""
-    actors: Literal["auto", "per-agent"] | Annotated[int, Field(ge=0, le=1 << 16)] = "auto"
+    actors: Literal["auto", "per-agent"] | Annotated[int, Field(ge=0, le=1 << 16)] = Field(
+        "auto", validate_default=True
+    )
     """`auto` is an actor for each GPU, or else each useful core. 0 runs without Ray."""
     address: str | None = None
     """A Ray cluster. By default `RAY_ADDRESS` or the caller's own Ray, else a private local one."""
@@ -50,13 +52,18 @@ class SearchSettings(Options):
     def _algorithm(cls, spec: Any) -> Algorithm:
         return make_algorithm(spec)
 
+    @field_validator("actors")
+    @classmethod
+    def _actors(cls, actors: Any) -> Any:
+        return 0 if os.environ.get("DISTOPT_TRIAL") else actors  # a search's trial has no Ray
+
     @field_validator("callbacks", mode="before")
     @classmethod
     def _callbacks(cls, callbacks: Any) -> Any:
         return [callbacks] if callable(callbacks) else callbacks or ()
 
     def budget(self, maximize: bool = False) -> Budget:
-        limits = {name: getattr(self, name) for name in LIMITS}
+        limits = {name: getattr(self, name, None) for name in LIMITS}
         if maximize and self.target is not None:
             limits["target"] = -self.target
         return Budget(**limits)
@@ -67,6 +74,10 @@ class SearchSettings(Options):
         if size < algorithm.smallest:
             raise InputError(
                 f"population={size} is too small: {algorithm.title()} needs {algorithm.smallest}."
+            )
+        if size > algorithm.largest:
+            raise InputError(
+                f"population={size} is too large: {algorithm.title()} takes {algorithm.largest}."
             )
         return size
 
@@ -98,6 +109,9 @@ class Settings(SearchSettings):
     """More figures on validation data: a list of names or functions, or a dict of them."""
     weight_decay: float = Field(0.0, ge=0)
     """Adds `weight_decay / 2` times the sum of squared weights to the training loss."""
+    examples: int | None = Field(None, ge=1)
+    """Stop after the generation that takes the work to this many training examples passed
+    forward. A candidate counts its batch, and a gradient step three times its batch."""
     batch_size: int | None = Field(None, ge=1, le=1 << 20)
     """Examples that candidates are compared on: 256 with `layers=all`, else chosen per layer."""
     layers: str | list[str] | None = None

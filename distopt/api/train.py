@@ -49,17 +49,23 @@ def resume(out: str | os.PathLike[str], **settings: Any) -> Result:
     """
     with RunFolder.open(out, write=True) as folder:
         config = folder.read_config()
+        if "space" in config:
+            raise InputError(
+                f"{folder.location} holds a search. Go on with distopt.search(..., resume=True)."
+            )
         if any(limit in settings for limit in LIMITS):
             settings = dict.fromkeys(LIMITS) | settings
         checked = Settings(**from_config(config, folder.location, settings))
         checkpoint = latest_checkpoint(folder)
         schema = Schema(**config["schema"])
         prepared = prepare(checked, schema)
-        _refuse_changes(config, to_config(prepared.settings, schema))
+        _refuse_changes(config, to_config(prepared.settings, prepared.task))
         return _run(prepared, folder, checkpoint.generation if checkpoint else 0)
 
 
 def _refuse_changes(old: dict[str, Any], new: dict[str, Any]) -> None:
+    if old["architecture"] != new["architecture"]:
+        raise InputError("The model's parameters are not those of the run's model.")
     for name in new.keys() - _CHANGEABLE:
         if old[name] != new[name] and OBJECT not in f"{old[name]}{new[name]}":
             raise InputError(
@@ -70,8 +76,8 @@ def _refuse_changes(old: dict[str, Any], new: dict[str, Any]) -> None:
 
 def _run(prepared: Prepared, folder: RunFolder, generation: int) -> Result:
     settings, task = prepared.settings, prepared.task
-    config = to_config(settings, task.data.schema)
-    shown = {name: value for name, value in config.items() if name != "schema"}
+    config = to_config(settings, task)
+    shown = {name: value for name, value in config.items() if name in Settings.model_fields}
     metadata = {"schema": task.data.schema.model_dump_json()}
     with (
         Signals() as signals,
@@ -121,6 +127,7 @@ def _result(
         test_accuracy=test.get("accuracy"),
         generations=ending.report.generation,
         evaluations=ending.report.evaluations,
+        examples=ending.report.examples,
         gradient_steps=ending.report.gradient_steps,
         seconds=ending.report.seconds,
         actors=ending.actors,

@@ -29,6 +29,11 @@ def train(words: list[str], go_on: bool) -> tuple[Any, str]:
 
 
 def resume(run: str, words: list[str]) -> tuple[Any, str]:
+    with RunFolder.open(run) as folder:
+        if "space" in folder.read_config():
+            from distopt.cli.search import search
+
+            return search([f"out={run}", "resume=true", *words])
     settings = read_words(words, file=False)
     if "out" in settings:
         raise InputError("A run is resumed in its own folder, so out cannot be set.")

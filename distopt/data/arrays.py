@@ -12,7 +12,10 @@ from distopt.data.source import IndexedSource
 def model_input(part: np.ndarray | torch.Tensor) -> torch.Tensor:
     """Stored values as the model gets them: bytes become floats from 0 to 1."""
     tensor = torch.as_tensor(part)
-    return tensor.float().div_(255) if tensor.dtype == torch.uint8 else tensor
+    if tensor.dtype == torch.uint8:
+        return tensor.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
+    # A convolution reads its layout from these strides, and `view` fails after channels-last.
+    return tensor.contiguous().view(-1).view(tensor.shape)
 
 
 class ArraySource(IndexedSource):

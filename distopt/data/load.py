@@ -22,7 +22,7 @@ _SCALINGS = {"uint8": "1/255", "int64": "integer", "bool": "integer"}
 
 @dataclass(frozen=True)
 class Data:
-    """A run's data. `fingerprint` tells newly arrived training data from the same again."""
+    """A run's data. `fingerprint` tells newly arrived data from the same again."""
 
     train: Source
     val: Source
@@ -65,6 +65,7 @@ def load_data(
     fingerprint = _fingerprint(examples, train)
     if val_examples:
         validation = to_source(val_examples, described)
+        fingerprint += _fingerprint(val_examples, validation)
     elif train.size == 1:
         raise InputError("The data set has one example, so none can be held out. Give `val`.")
     else:

@@ -1,8 +1,7 @@
 """The driver's loop: generations, checkpoints, and a new team when the old one is lost."""
 
-import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,10 +10,11 @@ import torch
 
 from distopt.driver import snapshot
 from distopt.driver.job import Job, make_coordinator, make_shard
+from distopt.driver.pace import Pace
 from distopt.driver.signals import Signals
 from distopt.driver.snapshot import AnyTeam
 from distopt.engine.coordinator import Stretch
-from distopt.errors import RunError
+from distopt.errors import InputError, RunError
 from distopt.population.crew import Seat
 from distopt.report import Report
 from distopt.runs.checkpoints import latest_checkpoint, save_checkpoint
@@ -23,6 +23,7 @@ from distopt.runs.log import RunLog
 from distopt.runs.progress import Progress
 from distopt.runtime.faults import Lost
 from distopt.runtime.local import LocalTeam
+from distopt.runtime.placement import Plan
 from distopt.runtime.session import open_cluster
 
 if TYPE_CHECKING:
@@ -30,11 +31,8 @@ if TYPE_CHECKING:
 
 STRETCH_SECONDS = 0.25
 """How long the coordinator works before it reports."""
-CHECKPOINT_SECONDS = 5.0
-CHECKPOINT_SHARE = 0.03
-"""Of the run's time, at most."""
 RETRIES = 5
-"""Teams in a row that may be lost before any of them gets further than the last."""
+"""Teams in a row that may be lost before one reaches, or saves, a later generation."""
 
 
 @dataclass
@@ -66,8 +64,11 @@ class Driver:
         self.job, self.folder, self.log, self.progress = job, folder, log, progress
         self.signals, self.on_start, self.on_checkpoint = signals, on_start, on_checkpoint
         self.generation = self.recoveries = 0
-        self.furthest = 0
-        """The last generation that any team of this driver reached."""
+        self.furthest = self.saved = 0
+        """The last generation that any team of this driver reached, and that any saved."""
+        self.called_off: int | None = None
+        """The generation at which a callback asked to stop. A new team stops there too."""
+        self.pace = Pace(job.request.population * job.request.agent_bytes)
 
     def run(self) -> Ending:
         if self.job.request.actors == 0:
@@ -91,29 +92,38 @@ class Driver:
 
         job, failures, first = self.job, 0, True
         while True:
-            reached = self.furthest
-            plan = cluster.place(job.request, self.progress.notice, lenient=not first)
-            first = False
+            reached = self.furthest, self.saved
+            plan, first = self._place(cluster, first), False
+            leader = partial(make_coordinator, job.search)
             try:
-                with ExitStack() as stack:
-                    leader = partial(make_coordinator, job.search)
-                    team = stack.enter_context(Team(cluster, plan, job.cargo, make_shard, leader))
+                with Team(cluster, plan, job.cargo, make_shard, leader) as team:
                     grown = partial(cluster.has_grown, plan, job.request)
                     if ending := self._lead(team, len(plan.seats), grown):
                         return ending
                 self.progress.notice("Nodes have joined the cluster. Dealing the agents out again.")
             except Lost as fault:
-                failures = 1 if self.furthest > reached else failures + 1
+                failures = 1 if (self.furthest, self.saved) != reached else failures + 1
                 if failures > RETRIES:
                     raise RunError(f"{fault} Gave up after {failures} teams in a row.") from None
                 self.recoveries += 1
                 self.progress.notice(f"{fault} Going on from the last checkpoint.")
 
+    def _place(self, cluster: "Cluster", first: bool) -> Plan:
+        """While it waits for the cluster there is nothing to save, so a signal acts at once."""
+        notice, deliver = self.progress.notice, self.signals.deliver
+        try:
+            return cluster.place(self.job.request, notice, lenient=not first, on_wait=deliver)
+        except InputError as shortage:
+            if first:
+                raise
+            raise RunError(f"What is left of the cluster cannot hold the run. {shortage}") from None
+
     def _lead(self, team: AnyTeam, workers: int, grown: Callable[[], bool]) -> Ending | None:
         """Run to the end; or until the cluster has grown, and return None."""
         self._restore(team, workers)
         self.on_start()
-        due, stopped_by, torn = time.monotonic() + CHECKPOINT_SECONDS, None, False
+        self.pace.start()
+        stopped_by, torn = self._record([]), False
         while not stopped_by:
             if self.signals.number:
                 stopped_by = "signal"
@@ -124,12 +134,12 @@ class Driver:
                 stopped_by = self._record(stretch.reports) or stretch.stopped_by
             except BaseException:  # a callback's; what has been found so far is kept
                 if not torn:
-                    self._save(team, workers)
+                    with suppress(Lost):  # or a new team would go on as if nothing was raised
+                        self._save(team, workers)
                 raise
             leaving = not stopped_by and grown()
-            if not stopped_by and (leaving or stretch.save or time.monotonic() >= due):
-                cost = self._save(team, workers)
-                due = time.monotonic() + max(CHECKPOINT_SECONDS, cost / CHECKPOINT_SHARE)
+            if not stopped_by and (leaving or stretch.save or self.pace.due(self.recoveries)):
+                self._save(team, workers)
             if leaving:
                 return None
         # The checkpoint comes first: a resumed run goes on as if this one had not ended.
@@ -155,8 +165,7 @@ class Driver:
         self.log.rewind(self.generation)
 
     def _record(self, reports: list[Report]) -> str | None:
-        """Returns "callback" if one asks to stop. Callbacks see no generation twice."""
-        stop = False
+        """Returns "callback" if one has asked to stop here. Callbacks see no generation twice."""
         for report in reports:
             self.generation = report.generation
             self.log.write(report)
@@ -164,17 +173,17 @@ class Driver:
             if report.generation > self.furthest:
                 self.furthest = report.generation
                 answers = [callback(report) for callback in self.job.callbacks]
-                stop |= any(answers)
-        return "callback" if stop else None
+                if any(answers):
+                    self.called_off = report.generation
+        return "callback" if self.generation == self.called_off else None
 
-    def _save(self, team: AnyTeam, workers: int) -> float:
-        """Returns the seconds that it took."""
+    def _save(self, team: AnyTeam, workers: int) -> None:
         if self.folder.is_temporary and self.job.request.actors == 0:
-            return 0.0  # nothing could be lost but the process that would read it
-        began = time.monotonic()
-        self.log.flush()
-        run = {"recoveries": self.recoveries, "fingerprint": self.job.fingerprint}
-        save_checkpoint(self.folder, self.generation, snapshot.parts(team, workers, run))
-        if self.on_checkpoint and self.generation:
-            self.on_checkpoint(team, self.generation)
-        return time.monotonic() - began
+            return  # nothing could be lost but the process that would read it
+        with self.pace.saving():
+            self.log.flush()
+            run = {"recoveries": self.recoveries, "fingerprint": self.job.fingerprint}
+            save_checkpoint(self.folder, self.generation, snapshot.parts(team, workers, run))
+            self.saved = self.generation
+            if self.on_checkpoint and self.generation:
+                self.on_checkpoint(team, self.generation)

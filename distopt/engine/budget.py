@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from distopt.report import Report
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -9,14 +11,20 @@ class Budget:
 
     generations: int | None = None
     evaluations: int | None = None
+    examples: int | None = None
     seconds: float | None = None
     target: float | None = None
     """Signed so that lower is better."""
     patience: int | None = None
 
-    def shares(self, generations: int, evaluations: int, seconds: float) -> dict[str, float]:
+    def shares(self, report: Report) -> dict[str, float]:
         """How much of each limit is spent."""
-        spent = {"generations": generations, "evaluations": evaluations, "seconds": seconds}
+        spent = {
+            "generations": report.generation,
+            "evaluations": report.evaluations,
+            "examples": report.examples,
+            "seconds": report.seconds,
+        }
         return {
             name: used / limit for name, used in spent.items() if (limit := getattr(self, name))
         }

@@ -118,7 +118,7 @@ class Coordinator:
         if self.algorithm.home in pop.ledgers:
             pop.keep(ANSWER, self.algorithm.answer(pop))
         pop.dispatcher.flush()
-        totals = ("generation", "evaluations", "gradient_steps", "seconds", "progress")
+        totals = ("generation", "evaluations", "examples", "gradient_steps", "seconds", "progress")
         return {
             "size": pop.size,
             "counters": {name: getattr(pop, name) for name in _COUNTERS},
@@ -165,7 +165,9 @@ class Coordinator:
         pop, algorithm, began = self.pop, self.algorithm, self.pop.evaluations
         pop.begin(pop.generation + 1)
         pop.progress = self.last.progress
-        report = Report(pop.generation, began, self.last.gradient_steps, 0.0, 0.0)
+        report = Report(
+            pop.generation, began, self.last.gradient_steps, 0.0, 0.0, self.last.examples
+        )
         whole = True
         try:
             self.course.before(pop, algorithm, report)
@@ -223,7 +225,7 @@ class Coordinator:
         return time.monotonic() - self._origin
 
     def _shares(self) -> dict[str, float]:
-        return self.budget.shares(self.last.generation, self.last.evaluations, self.last.seconds)
+        return self.budget.shares(self.last)
 
     def _share(self) -> float:
         return max(self._shares().values(), default=0.0)

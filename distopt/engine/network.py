@@ -22,6 +22,10 @@ REVIEW_PACE = 20
 """The work between validations, as a multiple of one."""
 FRAME_PACE = 12
 """The work on a layer between measurements of its frame, as a multiple of one."""
+LARGEST_ZOOM = 16.0
+LEAST_CALM = 1 / 32
+SHARED_PASS = 4
+"""What the pass that all candidates share costs, as a multiple of its arithmetic."""
 SETTLING = {True: 200, False: 50}
 """The generations of a whole vector, or the blocks, over which steps keep their first size."""
 
@@ -39,14 +43,18 @@ class NetworkCourse:
         self.forward_cost = task.forward_cost
         self.regression = task.data.schema.task == "regression"
         self.fixed_batch = task.fixed_batch
-        self.review_cost = 4 * task.forward_cost * (task.data.val.size or 5000) + GENERATION_COST
+        self.review_cost = 2.5 * task.forward_cost * (task.data.val.size or 5000) + GENERATION_COST
         # The refiner itself may hold the user's code, which the coordinator has no use for.
         fields = {"when", "patience", "tolerance"}
         self.handing = task.refiner and task.refiner.model_dump(include=fields)
+        self.size = task.data.train.size or 1 << 62
+        batch = task.refiner and (task.refiner.batch_size or task.refiner.recipe().batch_size)
+        self.gradient_batch = min(batch or self.size, self.size)
         self.standing = Standing()
         zeros = [0] * len(self.stops)
         self.memory: dict[str, Any] = {
             "stop": None,  # the open block's, if one is
+            "again": None,  # the stop whose next block takes the same batch
             "visits": list(zeros),
             "work": list(zeros),  # spent on each stop
             "framed": [None] * len(self.stops),  # own and others' work when last measured
@@ -54,18 +62,18 @@ class NetworkCourse:
             "reviewed": None,  # the total at the last validation
             "cursor": 0,
             "evaluations": 0,
-            "gradient_steps": 0,
             "probe": None,  # generation and loss
             "handed": 0,  # the generation of the last hand-over
-            "calm": 1.0,
-            "misses": 0,
+            "zoom": 1.0,  # lengthens steps
+            "calm": 1.0,  # shortens what is inherited
+            "misses": 0,  # validations in a row that found no better model
         }
 
     def before(self, pop: Population, algorithm: Algorithm, report: Report) -> None:
         memory = self.memory
         if memory["reviewed"] is None:
             self._review(pop, None, report)
-        pop.step = algorithm.step * self._cooling(pop, algorithm)
+        pop.step = algorithm.step * self._cooling(pop, algorithm) * memory["zoom"]
         if memory["stop"] is None:
             self._open(pop, algorithm)
         elif self.whole and not self.fixed_batch:
@@ -77,23 +85,25 @@ class NetworkCourse:
         stop = self.stops[memory["stop"]]
         scored, memory["evaluations"] = pop.evaluations - memory["evaluations"], pop.evaluations
         self._spend(scored * stop.batch_size * stop.cost + GENERATION_COST)
-        self._spend(pop.gradient_steps * self._gradient_cost(64))
-        memory["gradient_steps"] += pop.gradient_steps
+        report.examples += scored * min(stop.batch_size, self.size)
+        self._spend(self._count_gradients(report, pop.gradient_steps, self.gradient_batch))
         pause = self.whole or pop.age >= algorithm.stint
+        if pause and pop.size > 2:
+            # Where the loss is flat in steps, most agents tie until their steps are long enough.
+            factor = 1.5 if report.best == report.median else 0.9
+            memory["zoom"] = min(max(memory["zoom"] * factor, 1.0), LARGEST_ZOOM)
         turn = self._turn(pop, algorithm, report, budget, pause)
         if turn:
-            left = budget.seconds - report.seconds if budget.seconds else math.inf
-            self._refine(pop, algorithm, report, turn, left)
+            self._refine(pop, algorithm, report, turn, budget)
         elif pause and not self.whole:
             self._close(pop, algorithm.answer(pop), self._share(pop, algorithm))
         since = memory["total"] - memory["reviewed"]
-        pace = min(REVIEW_PACE * self.review_cost, max(memory["reviewed"], self.review_cost))
+        pace = min(REVIEW_PACE * self.review_cost, 3 * max(memory["reviewed"], self.review_cost))
         impatient = (
             budget.patience and report.generation - self.standing.judged >= budget.patience / 2
         )
         if (pause or turn) and (since >= pace or impatient):
             self._review(pop, algorithm, report)
-        report.gradient_steps = memory["gradient_steps"]
 
     def finish(
         self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget | None
@@ -104,9 +114,8 @@ class NetworkCourse:
             budget and self.handing and self.handing["when"] == "end" and not self.memory["handed"]
         ):
             self._review(pop, algorithm, report)
-            self._refine(pop, algorithm, report, Turn(), math.inf)
+            self._refine(pop, algorithm, report, Turn(), Budget())
         self._review(pop, algorithm, report)
-        report.gradient_steps = self.memory["gradient_steps"]
 
     def regroup(self, pop: Population, answer: Borrow) -> None:
         if self.memory["stop"] is not None:
@@ -123,7 +132,11 @@ class NetworkCourse:
 
     def _open(self, pop: Population, algorithm: Algorithm) -> None:
         memory = self.memory
-        at = memory["stop"] = next_stop(self.stops, memory["visits"], memory["work"])
+        at = memory["again"]
+        fresh = at is None
+        if fresh:
+            at = next_stop(self.stops, memory["visits"], memory["work"])
+        memory["stop"] = at
         stop, visit = self.stops[at], memory["visits"][at]
         if self._frame_is_stale(at):
             pop.tell("install", stop=at, frame=pop.commission("measure", stop=at, visit=visit)[1])
@@ -131,8 +144,10 @@ class NetworkCourse:
         memory["visits"][at] += 1
         pop.tell("enter", stop=at, visit=visit, step=pop.step)
         pop.reset(stop.cut.width * (2 if self.doubled else 1))
-        self._next_batch(pop)
-        self._spend(2 * self.forward_cost * stop.batch_size)
+        memory["again"] = at if memory["visits"][at] % stop.blocks else None
+        if fresh:
+            self._next_batch(pop)
+            self._spend(SHARED_PASS * self.forward_cost * stop.batch_size)
         algorithm.start(pop)
 
     def _frame_is_stale(self, at: int) -> bool:
@@ -166,7 +181,8 @@ class NetworkCourse:
     def _share(self, pop: Population, algorithm: Algorithm) -> float:
         if self.whole:
             return 1.0
-        return float(algorithm.inherit * self._cooling(pop, algorithm) * self.memory["calm"])
+        share = algorithm.inherit * self.stops[self.memory["stop"]].inherit * self.memory["calm"]
+        return float(share * self._cooling(pop, algorithm))
 
     def _candidate(self, pop: Population, algorithm: Algorithm | None) -> dict[str, Any]:
         """The search's present network, as arguments for the keeper."""
@@ -174,8 +190,11 @@ class NetworkCourse:
             return {"row": None, "share": 0.0}
         return {"row": algorithm.answer(pop), "share": self._share(pop, algorithm)}
 
-    def _gradient_cost(self, examples: int) -> float:
-        return 6 * self.forward_cost * examples + GENERATION_COST / 10
+    def _count_gradients(self, report: Report, steps: int, examples: int) -> float:
+        """Add gradient steps on batches of `examples` to the report. Returns their work."""
+        report.gradient_steps += steps
+        report.examples += 3 * steps * examples
+        return steps * (6 * self.forward_cost * examples + GENERATION_COST / 10)
 
     def _spend(self, work: float) -> None:
         self.memory["work"][self.memory["stop"]] += work
@@ -186,8 +205,8 @@ class NetworkCourse:
         report.validation = pop.ask("review", **self._candidate(pop, algorithm))
         loss = signed(report.validation["loss"], self.maximize)
         memory["misses"] = 0 if loss < self.standing.loss else memory["misses"] + 1
-        if memory["misses"] and memory["misses"] % 2 == 0:
-            memory["calm"] = max(memory["calm"] / 2, 1 / 32)
+        factor = {0: 1.25, 1: 1.0}.get(memory["misses"], 0.6)
+        memory["calm"] = min(max(memory["calm"] * factor, LEAST_CALM), 1.0)
         self.standing.update(loss, report.generation if algorithm else 0)
         memory["reviewed"] = memory["total"]
 
@@ -201,7 +220,8 @@ class NetworkCourse:
             return algorithm.hand_over(pop)
         when = self.handing["when"]
         if when == "end":
-            due = bool(budget.seconds and report.seconds >= budget.seconds / 2)
+            shares = budget.shares(report)
+            due = max(shares.get("seconds", 0), shares.get("examples", 0)) >= 0.5
         elif when == "stagnation":
             due = pause and self._stagnates(pop, algorithm, report.generation)
         else:
@@ -221,20 +241,24 @@ class NetworkCourse:
         return not gain > self.handing["tolerance"] * abs(old)
 
     def _refine(
-        self, pop: Population, algorithm: Algorithm, report: Report, turn: Turn, seconds: float
+        self, pop: Population, algorithm: Algorithm, report: Report, turn: Turn, budget: Budget
     ) -> None:
         memory, candidate = self.memory, self._candidate(pop, algorithm)
-        reply, weights = pop.commission("refine", **candidate, **asdict(turn), seconds=seconds)
+        left = {
+            "seconds": (budget.seconds or math.inf) - report.seconds,
+            "examples": ((budget.examples or math.inf) - report.examples) / 3,
+        }
+        reply, weights = pop.commission("refine", **candidate, **asdict(turn), **left)
         if self.whole and candidate["row"] and not self.doubled:
             pop.recentre(candidate["row"])  # the agents keep their places around the refined leader
         else:
             memory["stop"] = None
+        memory["again"] = None
         pop.tell("adopt", weights=weights)
         pop.expire()
         pop.dispatcher.flush()
         report.handover, examples = reply.value
         assert report.handover
-        memory["gradient_steps"] += report.handover.steps
-        memory["total"] += report.handover.steps * self._gradient_cost(examples)
+        memory["total"] += self._count_gradients(report, report.handover.steps, examples)
         memory["probe"] = report.generation, report.handover.after
         memory["handed"] = report.generation

@@ -131,11 +131,13 @@ class Cluster:
         notify: Callable[[str], None] = lambda _: None,
         deadline: float = 600.0,
         lenient: bool = False,
+        on_wait: Callable[[], None] = lambda: None,
     ) -> Plan:
         """Plan a run on the nodes that answer. `lenient` settles for fewer actors than asked.
 
         Waits up to `deadline` seconds for an autoscaler, or for this process's other runs, and
-        tells `notify` why. Anything else that cannot be met is an InputError within seconds.
+        tells `notify` why. `on_wait` is called often meanwhile, and may raise to end the wait.
+        Anything else that cannot be met is an InputError within seconds.
         """
         start, told = time.monotonic(), None
         if self.autoscaling:
@@ -167,6 +169,7 @@ class Cluster:
             if told is None or waited - told >= 30:
                 notify(f"Waiting up to {limit:.0f} s for the cluster. {shortage}")
                 told = waited
+            on_wait()
             time.sleep(0.25)
 
     def has_grown(self, plan: Plan, request: Request) -> bool:

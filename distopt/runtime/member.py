@@ -126,6 +126,9 @@ class Member:
 
             seat = pickle.loads(pickled)
             torch.set_num_threads(seat.threads)
+            # Ray does not know a GPU's size. A seat that needs none of it leaves CUDA unstarted.
+            if seat.gpu_bytes and torch.cuda.is_available():
+                seat.check_gpu(torch.cuda.get_device_properties(0).total_memory)
             self._held = self._make(seat)
 
         return _answer(work)

@@ -67,6 +67,17 @@ class NodeSeat(Seat):
     """The cores reserved for it: a fraction where actors outnumber cores."""
     gpu: int | None = None
     """Which of the run's GPUs on this node. Seats with the same number share one."""
+    gpu_bytes: int = 0
+    """What all the seats on its GPU need of that GPU's memory."""
+
+    def check_gpu(self, total: int) -> None:
+        """Refuse a GPU with `total` bytes of memory if the agents cannot fit on it."""
+        if self.gpu_bytes > total:
+            raise InputError(
+                f"Not enough GPU memory on {self.host}: the agents need "
+                f"{_gigabytes(self.gpu_bytes)} on one GPU, which has {_gigabytes(total)}. "
+                "Use a smaller population or more GPUs."
+            )
 
 
 @dataclass(frozen=True)
@@ -173,6 +184,7 @@ def _seats(
     homes: list[Node], devices: dict[Node, int], request: Request, cuda: bool
 ) -> list[NodeSeat]:
     seats: list[NodeSeat] = []
+    each = request.actor_bytes + math.ceil(request.population / len(homes)) * request.agent_bytes
     for node, count in Counter(homes).items():
         threads = int(node.free_cpus) // count
         if cuda:
@@ -184,6 +196,7 @@ def _seats(
         # Ray counts in ten-thousandths, and takes only whole numbers above one.
         cpus = min(threads, int(share)) if share >= 1 else math.floor(share * 1e4) / 1e4
         for nth in range(count):
+            gpu = nth % devices[node]
             seats.append(
                 NodeSeat(
                     index=len(seats),
@@ -193,7 +206,8 @@ def _seats(
                     node=node.id,
                     host=node.host,
                     cpus=cpus,
-                    gpu=nth % devices[node] if cuda else None,
+                    gpu=gpu if cuda else None,
+                    gpu_bytes=each * len(range(gpu, count, devices[node])) if cuda else 0,
                 )
             )
     return seats

@@ -101,8 +101,15 @@ def test_a_killed_driver_leaves_nothing_behind():
         assert not running(family)
 
 
+@pytest.fixture
+def unconnected(monkeypatch):
+    """Hides the cluster that other tests hold open. Each refusal comes before Ray is touched."""
+    monkeypatch.setattr("distopt.runtime.session._shared", None)
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+
+
 @pytest.mark.parametrize("address", ["127.0.0.1:{port}", "127.0.0.1", "ray://127.0.0.1:{port}"])
-def test_an_unusable_address_is_refused(address):
+def test_an_unusable_address_is_refused(address, unconnected):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = address.format(port=closed.getsockname()[1])
@@ -110,7 +117,7 @@ def test_an_unusable_address_is_refused(address):
             pass
 
 
-def test_a_server_that_is_not_ray_is_refused():
+def test_a_server_that_is_not_ray_is_refused(unconnected):
     with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as server:
         threading.Thread(target=server.handle_request).start()
         address = f"127.0.0.1:{server.server_port}"

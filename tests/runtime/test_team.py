@@ -1,9 +1,11 @@
 import os
+import pickle
 import signal
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -14,23 +16,17 @@ from distopt.errors import InputError, RunError
 from distopt.population.crew import Seat
 from distopt.runtime.faults import Lost
 from distopt.runtime.local import LocalTeam
+from distopt.runtime.member import Member, decode
 from distopt.runtime.patience import Patience
-from distopt.runtime.placement import Request
+from distopt.runtime.placement import Node, Request, plan
 from distopt.runtime.session import open_cluster
 from distopt.runtime.team import Team
 from tests.runtime.toys import Boss, Holder, absorb, pid
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    with open_cluster("local") as opened:
-        yield opened
-        assert all(node.free_cpus == node.cpus for node in opened.nodes())
-
-
 def start(cluster, actors=2, cargo=None, worker=Holder, boss=Boss, **request):
-    plan = cluster.place(Request(actors, population=8, device="cpu", **request))
-    return Team(cluster, plan, cargo, worker, boss)
+    seats = cluster.place(Request(actors, population=8, device="cpu", **request))
+    return Team(cluster, seats, cargo, worker, boss)
 
 
 def local(actors=2):
@@ -110,21 +106,6 @@ def test_a_team_that_cannot_start_says_why(cluster):
         start(cluster, worker=lambda *_: os._exit(1))
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
-@pytest.mark.parametrize("who", ["worker", "coordinator"])
-def test_a_dead_or_stopped_actor_is_lost(cluster, who, how, monkeypatch, capfd):
-    monkeypatch.setenv("DISTOPT_PATIENCE", "1")
-    with start(cluster) as team:
-        victim = psutil.Process(
-            (team.pids.workers[0] if who == "worker" else team.pids.coordinator).pid
-        )
-        victim.send_signal(how)
-        with pytest.raises(Lost):
-            team.call("follow", 5)
-    victim.wait(30)
-    assert capfd.readouterr() == ("", "")
-
-
 def test_a_long_call_outlasts_the_silence_limit_and_a_signal(cluster, monkeypatch):
     monkeypatch.setenv("DISTOPT_PATIENCE", "1.5")
     driver, flags = os.getpid(), []
@@ -162,24 +143,6 @@ def test_deadlines_spare_computing_and_adapt(monkeypatch):
         Patience()
 
 
-def test_memory_stays_flat(cluster):
-    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
-
-    def measure():
-        store = get_memory_info_reply(get_state_from_address(cluster.address)).store_stats
-        processes = [*team.pids.workers, team.pids.coordinator]
-        heaps = [psutil.Process(process.pid).memory_info() for process in processes]
-        return store.num_local_objects, np.array([heap.rss - heap.shared for heap in heaps])
-
-    with start(cluster) as team:
-        team.call("follow", 300)
-        _, before = measure()
-        team.call("follow", 1500)
-        objects, after = measure()
-    assert objects < 10
-    assert (after - before).max() < 10e6  # The rows that passed come to 68 MB.
-
-
 def test_threads_share_a_cluster_and_wait_for_cores(cluster):
     def run(_):
         with open_cluster(None) as same, start(same, 1) as team:
@@ -189,17 +152,17 @@ def test_threads_share_a_cluster_and_wait_for_cores(cluster):
         assert list(pool.map(run, range(3))) == [(cluster, [7])] * 3
 
 
-def test_a_gpu_that_is_not_there_is_refused_or_awaited(cluster, monkeypatch):
-    if any(node.gpus for node in cluster.nodes()):
-        pytest.skip("this machine has a GPU")
-    notices = []
-    with pytest.raises(InputError, match="0 GPUs"):
-        cluster.place(Request(device="cuda"), notices.append)
-    assert not notices
-    monkeypatch.setattr(cluster, "autoscaling", True)
-    with pytest.raises(InputError, match=r"0 GPUs.*Waited"):
-        cluster.place(Request(device="cuda"), notices.append, deadline=0.3)
-    assert len(notices) == 1 and "Waiting" in notices[0]
+def test_a_gpu_that_is_too_small_is_refused_before_anything_is_built(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    card = SimpleNamespace(total_memory=24 * 10**9)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    node = Node("a", "host", 1, 1, 2, 2, 10**11, 10**11)
+    shared, alone, _ = plan([node], Request(3, population=39, agent_bytes=10**9)).seats
+    member = Member()
+    member.load(pickle.dumps(repr), [])
+    assert decode(member.seat(pickle.dumps(alone))) is None
+    with pytest.raises(InputError, match=r"need 26\.0 GB on one GPU, which has 24\.0 GB"):
+        decode(member.seat(pickle.dumps(shared)))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -207,8 +170,8 @@ def test_actors_that_share_a_gpu_can_use_it(cluster):
     def add(worker, _):
         return torch.cuda.device_count(), torch.ones(2, device=worker.seat.device).sum().item()
 
-    plan = cluster.place(Request(2, population=2, gpus=1))
-    with Team(cluster, plan, None, Holder, Boss) as team:
+    seats = cluster.place(Request(2, population=2, gpus=1))
+    with Team(cluster, seats, None, Holder, Boss) as team:
         assert team.call("each", add) == [(1, 2)] * 2
 
 

@@ -1,17 +1,39 @@
 """Finding the fastest way to score a block that agrees with the plain loop."""
 
 import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Literal
 
 import torch
+from torch import Tensor, nn
 
 from distopt.data import Batch
 from distopt.problems.evaluate.blocks import Block
 from distopt.problems.evaluate.fused import Fused, Tapes, Tile
 from distopt.problems.evaluate.loop import Loop
+from distopt.problems.evaluate.scene import Scene
 from distopt.problems.evaluate.tape import Untraceable
 
 Way = Literal["tiled", "whole-batch", "loop"]
+
+
+def fastest_forward(module: nn.Module, batch: Batch) -> Callable[[Batch], Tensor]:
+    """A replay of the module's tape, which pools faster, if that agrees with the module."""
+    tapes = Tapes(module, dict(module.named_parameters()))
+
+    def replay(batch: Batch) -> Tensor:
+        return Scene(tapes[batch], [], tapes.parameters, batch).base_outputs()
+
+    def call(batch: Batch) -> Tensor:
+        return batch.clone().call(module)
+
+    with suppress(Exception):
+        tapes[batch.slice(0, 4)]  # recorded on other examples than it is checked on
+        last = batch.slice(-4, batch.size)
+        if torch.allclose(replay(last), call(last), rtol=1e-4, atol=1e-5):
+            return replay
+    return call
 
 
 def fastest_way(tapes: Tapes, block: Block, batch: Batch) -> tuple[Way, str]:

@@ -13,7 +13,7 @@ from distopt.data import Batch
 from distopt.data.batch import parts
 from distopt.problems.evaluate.blocks import Block, UnitBlock
 from distopt.problems.evaluate.loop import arithmetic
-from distopt.problems.evaluate.scene import MIXING, Scene, is_plain
+from distopt.problems.evaluate.scene import MIXING, Scene, is_plain_mix
 from distopt.problems.evaluate.stacked import Stack, channels_last
 from distopt.problems.evaluate.tape import Ref, Tape, record
 
@@ -75,6 +75,12 @@ class Fused:
             self.scenes.append((scene, _adapted(tape, block)))
         # A block's small changes to a unit's output would drown in bfloat16's rounding.
         self.bfloat16 = bfloat16 and self.scenes[0][1] is None
+
+    def take_over(self, earlier: "Fused") -> None:
+        """Reuse the layer's inputs from an earlier block of the same layer and batch."""
+        if earlier.tile == self.tile:
+            for (scene, _), (old, _) in zip(self.scenes, earlier.scenes, strict=True):
+                scene.inputs = old.inputs
 
     def outputs(self, rows: Tensor) -> Iterator[Tensor]:
         """The outputs `[n, batch, ...]` of one tile of candidates after another."""
@@ -146,8 +152,7 @@ def _adapted(tape: Tape, block: Block) -> int | None:
         return None
     node = tape.nodes[readers[0]]
     given = node.args[1 : 1 + len(leaves)] == tuple(map(Ref, leaves))
-    plain = node.function in MIXING and is_plain(node, len(node.shape), ungrouped=True)
-    return readers[0] if given and plain else None
+    return readers[0] if given and is_plain_mix(node) else None
 
 
 def _plan(

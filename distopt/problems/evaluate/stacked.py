@@ -21,6 +21,7 @@ POINTWISE = frozenset(
     "hardsigmoid softplus softsign sign abs neg square clamp clip".split()
 )
 POOLS = frozenset("max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d".split())
+SMALL_FILTERS = 1 << 13
 
 
 @dataclass(slots=True)
@@ -30,14 +31,14 @@ class Stack:
     data: Any
 
 
-def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`function` on arguments of which any may be a `Stack`. If none is, neither is the result."""
-    stacks: list[Stack] = []
-    substitute((args, kwargs), Stack, stacks.append)
     if rule := _RULES.get(function):
         result = rule(*args, **kwargs)
         if result is not NotImplemented:
             return result
+    stacks: list[Stack] = []
+    substitute((args, kwargs), Stack, stacks.append)
     if not stacks:
         return function(*args, **kwargs)
     name = function.__name__
@@ -112,6 +113,8 @@ def conv2d(
         return F.conv2d(images, weight, bias, stride, padding, dilation, groups)
 
     count = _count(weight, bias)
+    if not count and isinstance(input, Stack) and weight.numel() <= SMALL_FILTERS:
+        count = len(input.data)  # copies of so few weights cost less than another layout
     if not count:
         if isinstance(input, Stack):
             return _image_wise(input.data, lambda images: convolve(images, weight, bias, groups))

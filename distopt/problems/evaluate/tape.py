@@ -41,9 +41,15 @@ class Node:
     reads: tuple[int, ...] = ()
     shape: tuple[int, ...] = ()
 
-    @property
-    def name(self) -> str:
-        return getattr(self.function, "__name__", "")
+    def __post_init__(self) -> None:
+        self.name: str = getattr(self.function, "__name__", "")
+        self._flat = len(self.reads) == sum(type(arg) is Ref for arg in self.args)
+
+    def arguments(self, resolve: Callable[[Ref], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """`args` and `kwargs`, with each reference replaced by its value."""
+        if self._flat:
+            return tuple([resolve(a) if type(a) is Ref else a for a in self.args]), self.kwargs
+        return substitute((self.args, self.kwargs), Ref, resolve)
 
 
 @dataclass

@@ -1,22 +1,21 @@
 """A finished model's figures on a data set."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from distopt.data import Source
+from distopt.data import Batch, Source
 from distopt.problems.objectives import Objective
 
 CHUNK = {"cpu": 128, "cuda": 1024}
 
 
-def predict(module: nn.Module, source: Source) -> tuple[Tensor, Tensor]:
+def predict(forward: Callable[[Batch], Tensor], source: Source) -> tuple[Tensor, Tensor]:
     """The outputs and the targets of all of `source`."""
     with torch.no_grad():
         pairs = [
-            (batch.clone().call(module), batch.targets)
-            for batch in source.chunks(CHUNK[source.device.type])
+            (forward(batch), batch.targets) for batch in source.chunks(CHUNK[source.device.type])
         ]
     outputs, targets = zip(*pairs, strict=True)
     return torch.cat(outputs), torch.cat(targets)

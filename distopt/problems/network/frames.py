@@ -23,9 +23,9 @@ RANK = 384
 """The most directions of a layer's input that a frame keeps."""
 SAMPLES = 2048
 """Inputs, or patches of them, from which the directions are found."""
-DAMPING = 0.03
+DAMPING = 0.3
 """Added to each direction's variance, as a share of the mean, so that weak ones stay calm."""
-FAVOUR = 0.75
+FAVOUR = 1.25
 """A direction's chance of being searched goes as this power of its variance."""
 
 

@@ -10,20 +10,24 @@ from distopt.problems.network.frames import Cut, directions
 from distopt.problems.network.layers import TOUCH, Layer
 
 HEAD_WIDTH = 400
-DIRECTIONS = 48
+DIRECTIONS = 30
 """Of a hidden layer's input, in one block."""
 WIDEST = 512
 PLAIN_WIDTH = 1024
 LOSS_COST = 2_500
 """What the loss costs for one candidate on one example."""
-CANDIDATE_COST = 3e7
+CANDIDATE_COST = 1.5e7
 """A batch is as large as lets one candidate cost about this much."""
 SHARED_COST = 5e9
 """Or lets the one forward pass that all candidates share cost this much."""
 BATCHES = (128, 2048)
 HEAD_SHARE = 0.4
 """Of the work. The other layers share the rest by the square root of their sizes."""
-HEAD_START = 10
+HEAD_BLOCKS = 4
+"""The last layer's inputs cost more than its candidates, so they serve this many blocks."""
+HIDDEN_INHERIT = 0.3
+"""A hidden layer's change also unsettles the layers after it, so less of it is kept."""
+HEAD_START = 12
 """Visits to the last layer before any other, whose changes mean little through a random one."""
 
 
@@ -36,7 +40,12 @@ class Stop:
     cost: float
     """Of one candidate on one example."""
     batch_size: int
-    share: float
+    share: float = 1.0
+    """Of the work."""
+    blocks: int = 1
+    """That are searched one after another on the same batch."""
+    inherit: float = 1.0
+    """Scales the algorithm's `inherit`."""
 
 
 def plan_stops(
@@ -50,7 +59,9 @@ def plan_stops(
         fitting = min(CANDIDATE_COST / cost, SHARED_COST / forward_cost)
         size = min(max(1 << round(math.log2(max(fitting, 1))), BATCHES[0]), BATCHES[1])
         share = HEAD_SHARE / heads if layer.head else (1 - HEAD_SHARE) / others
-        stops.append(Stop(layer, cut, cost, batch_size or size, share * math.sqrt(layer.size)))
+        blocks, inherit = (HEAD_BLOCKS, 1.0) if layer.head else (1, HIDDEN_INHERIT)
+        share *= math.sqrt(layer.size)
+        stops.append(Stop(layer, cut, cost, batch_size or size, share, blocks, inherit))
     return stops
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from distopt.data import Source
 from distopt.population.crew import Seat
 from distopt.population.streams import subseed
+from distopt.problems.evaluate.check import fastest_forward
 from distopt.problems.network.figures import figures, predict
 from distopt.problems.network.replica import Replica
 from distopt.problems.network.task import NetworkTask
@@ -30,6 +31,8 @@ class Keeper:
         self.val = task.data.val.to(train.device)
         self.batch = train.batch(subseed(task.seed, "probe"), 0, PROBE)
         self.twin.prefer_channels_last(self.batch.slice(0, 2))
+        with self.twin.exported() as module:
+            self.forward = fastest_forward(module, self.batch)
         self.best: dict[str, Tensor] = {}
         self.best_figures: dict[str, float] = {}
         self.average: Tensor | None = None
@@ -65,11 +68,10 @@ class Keeper:
     def probe(self, weights: Tensor) -> float:
         """The loss on the probe batch, with the user's sign."""
         self.twin.wear(weights)
-        size = self.batch.size if self.twin.norms else 128
-        chunks = [
-            self.batch.slice(start, start + size) for start in range(0, self.batch.size, size)
-        ]
-        outputs = torch.cat([chunk.clone().call(self.twin.module) for chunk in chunks])
+        if self.twin.norms:
+            outputs = self.batch.clone().call(self.twin.module)
+        else:
+            outputs = self.forward(self.batch)
         return float(self.task.objective(outputs, self.batch.targets))
 
     def refine(self, weights: Tensor, **turn: Any) -> tuple[Handover, Tensor]:
@@ -160,8 +162,8 @@ class Keeper:
         return found
 
     def _figures(self, source: Source) -> dict[str, float]:
-        with self.twin.exported() as module:
-            return figures(*predict(module, source), self.task.objective, self.task.metrics)
+        with self.twin.exported():
+            return figures(*predict(self.forward, source), self.task.objective, self.task.metrics)
 
     def _signed(self, loss: float) -> float:
         return signed(loss, self.task.objective.maximize)

@@ -44,6 +44,7 @@ class NetworkProblem:
         self.place: tuple[int, int, float] | None = None  # `enter`'s arguments
         self.cursor = 0
         self._scoring: tuple[Fused | Loop, Batch] | None = None
+        self._earlier: Fused | None = None  # the last on this batch, which has served one layer
         if seat.index == 0:
             with torch.no_grad():
                 self.keeper = Keeper(task, self.train, seat)
@@ -67,14 +68,14 @@ class NetworkProblem:
 
     def seek(self, cursor: int) -> None:
         """Take up the batch that starts at this place in the stream of training examples."""
-        self.cursor, self._scoring = cursor, None
+        self.cursor, self._scoring, self._earlier = cursor, None, None
 
     def score(self, rows: Tensor) -> Tensor:
         while True:
             try:
                 return self._score(rows)
             except torch.OutOfMemoryError:
-                self.room, self._scoring = self.room // 4, None
+                self.room, self._scoring, self._earlier = self.room // 4, None, None
                 if self.room < 1024:
                     raise RunError(
                         "The GPU has no memory left for one candidate's batch."
@@ -90,7 +91,7 @@ class NetworkProblem:
 
     def adopt(self, weights: np.ndarray) -> None:
         self.replica.wear(torch.tensor(weights))
-        self._scoring = None
+        self._scoring = self._earlier = None
 
     def install(self, stop: int, frame: Frame) -> None:
         self.frames[stop] = frame
@@ -113,6 +114,9 @@ class NetworkProblem:
         handover, weights = self.keeper.refine(self._weights(row, share), **turn)
         assert self.keeper.trainer
         return (handover, self.keeper.trainer.examples), weights.cpu().numpy()
+
+    def refiners(self, rivals: tuple[str, ...]) -> list[dict[str, Any]]:
+        return self.practice.refiners(rivals)
 
     def revalidate(self) -> dict[str, float]:
         return self.keeper.revalidate()
@@ -185,7 +189,9 @@ class NetworkProblem:
                 self.replica.module, self.replica.parameters, self.block, batch, task.bfloat16
             )
             return loop, batch
-        split = way == "tiled"
-        return Fused(
-            self.tapes, self.block, batch, split=split, room=self.room, bfloat16=task.bfloat16
-        ), batch
+        options: dict[str, Any] = {"room": self.room, "bfloat16": task.bfloat16}
+        fused = Fused(self.tapes, self.block, batch, split=way == "tiled", **options)
+        if self._earlier:
+            fused.take_over(self._earlier)
+        self._earlier = fused
+        return fused, batch

@@ -1,3 +1,5 @@
+from itertools import groupby
+
 import pytest
 
 from tests.hosts.harness import run_on_hosts
@@ -8,9 +10,9 @@ ROW_BYTES = 11_274 * 4
 @pytest.fixture(scope="module")
 def seen():
     return run_on_hosts(
-        "tests/hosts/team_scenario.py",
+        "tests/hosts/scenario.py",
         node_args="--num-cpus=2 --num-gpus=2",
-        variables={"DISTOPT_PATIENCE": "4"},
+        variables={"DISTOPT_PATIENCE": "5"},
     )
 
 
@@ -31,20 +33,23 @@ def test_a_row_crosses_to_a_host_once_and_misses_the_coordinator(seen):
     assert ROW_BYTES < at_borrowers < 1.5 * ROW_BYTES
 
 
-def test_a_killed_host_is_lost_and_avoided(seen):
-    assert not seen["survives kill"]
-    assert seen["after kill"] == ["host1", "host1", "host2", "host2"]
-    assert seen["rows"] == [9, 10]
+def test_the_agents_leave_a_killed_host_join_a_late_one_and_leave_one_that_is_cut_off(seen):
+    assert [hosts for hosts, _ in groupby(seen["teams"])] == [
+        ["host1", "host2", "host3"],
+        ["host1", "host2"],
+        ["host1", "host2", "host4"],
+        ["host1", "host4"],
+    ]
+    assert seen["recoveries"] >= 2
 
 
-def test_a_host_that_is_cut_off_is_lost_and_avoided(seen):
-    assert not seen["survives cut"]
-    assert seen["after cut"] == ["host1", "host1"]
+def test_a_dead_drivers_run_resumes_on_a_smaller_cluster(seen):
+    assert seen["resumed on"] == ["host1"]
+    assert seen["died at"] - 3 < seen["resumed at"] <= seen["died at"]
 
 
-def test_a_late_host_gets_agents(seen):
-    assert (seen["grown early"], seen["grown"]) == (False, True)
-    assert seen["after join"] == ["host1", "host4"]
+def test_the_run_ends_as_if_nothing_had_happened(seen):
+    assert seen["same weights"] and seen["same history"]
 
 
 def test_the_callers_own_ray_stays_up(seen):

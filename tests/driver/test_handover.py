@@ -1,0 +1,28 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+import distopt
+from tests.helpers import TRAIN, fit, loss_on, tiny_cnn
+
+
+def test_the_refiner_starts_from_the_best_agent_with_its_buffers():
+    model, given = tiny_cnn().insert(1, nn.BatchNorm2d(4)), []
+    model(TRAIN[0] + 5)  # statistics that no batch of the run would give
+
+    class Witness(torch.optim.SGD):
+        def step(self, closure):
+            weights = parameters_to_vector(p.contiguous() for p in self.param_groups[0]["params"])
+            given.append((weights.detach(), super().step(closure).item()))
+
+    whole = len(TRAIN[1])
+    refiner = distopt.Refiner(Witness, when=6, steps=1, batch_size=whole)
+    result = fit(model, layers="all", batch_size=whole, refiner=refiner, generations=6)
+    [(weights, loss)], donor = given, copy.deepcopy(model).eval()
+    vector_to_parameters(weights, donor.parameters())
+    best = pytest.approx(result.history[-1]["best"], abs=1e-5)
+    assert loss_on(donor, TRAIN) == best and loss == best
+    assert loss_on(model.eval(), TRAIN) != best

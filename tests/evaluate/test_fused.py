@@ -1,0 +1,165 @@
+"""The fused evaluator against the plain loop."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
+
+from distopt.data import Batch
+from distopt.problems.evaluate.blocks import UnitBlock
+from distopt.problems.evaluate.check import fastest_way
+from distopt.problems.evaluate.fused import ROOM, Fused, Tapes, Tile
+from distopt.problems.evaluate.loop import Loop
+from distopt.problems.network.frames import Cut, Frame, spreads, whiten
+from distopt.problems.network.layers import Layer, survey
+from distopt.problems.network.replica import Replica, untrained_norms
+from tests.evaluate import zoo
+from tests.helpers import seeded
+
+CPU = torch.device("cpu")
+BATCH = Batch(seeded(lambda: torch.randn(20, 3, 12, 12)), torch.zeros(20, dtype=torch.int64))
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def setup(make, device=CPU):
+    """A model's tapes, the block of all its weights, and a block of each layer."""
+    model = seeded(make)
+    replica = Replica(model, untrained_norms(model), device)
+    batch = BATCH.to(device)
+    layers = survey(replica.module, batch).layers
+    everything = Layer("all", {name: size for it in layers for name, size in it.sizes.items()})
+    blocks = []
+    for layer in (everything, *layers):
+        if layer.weight:
+            frame, cut = Frame(0.3, **whiten(layer, replica.module, batch, 0)[0]), Cut(2, 5)
+        else:
+            frame = Frame(1.0, spreads=spreads(layer, replica.parameters))
+            cut = Cut(layer.size if layer is everything else layer.size - 1)
+        blocks.append(frame.block(layer, cut, 0, 1, device))
+    return Tapes(replica.module, replica.parameters), blocks
+
+
+def both(tapes, block, rows, batch=BATCH, **options):
+    fused = Fused(tapes, block, batch, **{"split": True, "room": ROOM["cpu"]} | options)
+    loop = Loop(tapes.module, tapes.parameters, block, batch)
+    return (torch.cat(list(each.outputs(rows))) for each in (fused, fused, loop))
+
+
+def noise(count, block, seed=0):
+    return 0.2 * torch.randn(count, block.width, generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.mark.parametrize("make", zoo.FUSED)
+def test_every_block_of_every_network_agrees_with_the_loop(make):
+    tapes, blocks = setup(make)
+    assert fastest_way(tapes, blocks[0], BATCH) == (zoo.FUSED[make], "")
+    for block in blocks:
+        split = zoo.FUSED[make] == "tiled"
+        first, again, looped = both(tapes, block, noise(5, block), split=split)
+        assert not torch.allclose(looped[0], looped[1], atol=1e-4), "the block changes nothing"
+        torch.testing.assert_close(first, looped, atol=2e-4, rtol=1e-3)
+        assert torch.equal(first, again)
+
+
+@settings(derandomize=True, max_examples=20, deadline=None)
+@given(st.integers(1, 6), st.integers(1, 7), st.integers(1, 20), st.integers(0, 4))
+def test_any_tile_gives_the_loops_outputs(count, agents, examples, which):
+    with torch.no_grad():
+        tapes, blocks = setup(zoo.plain)
+        rows = noise(count, blocks[which])
+        fused, _, looped = both(tapes, blocks[which], rows, tile=Tile(agents, examples))
+    torch.testing.assert_close(fused, looped, atol=1e-5, rtol=1e-4)
+
+
+def test_the_agents_order_has_no_effect_under_batch_statistics():
+    tapes, (whole, *_) = setup(zoo.normed)
+    rows = noise(6, whole)
+    forward, *_ = both(tapes, whole, rows, split=False)
+    backward, *_ = both(tapes, whole, rows.flip(0), split=False)
+    torch.testing.assert_close(forward, backward.flip(0), atol=1e-5, rtol=1e-4)
+
+
+def test_a_lost_candidate_leaves_its_neighbours_alone():
+    tapes, blocks = setup(zoo.plain)
+    for block in blocks:
+        rows = noise(4, block)
+        rows[1] = torch.nan
+        fused, *_ = both(tapes, block, rows)
+        assert fused.flatten(1).isfinite().all(1).tolist() == [True, False, True, True]
+
+
+def test_layers_before_the_block_run_once_for_all_candidates():
+    tapes, blocks = setup(zoo.plain)
+    fused = Fused(tapes, blocks[-1], BATCH, split=True, room=ROOM["cpu"], tile=Tile(2, 20))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for seed in range(3):
+            list(fused.outputs(noise(8, blocks[-1], seed)))
+    assert sum(event.name == "aten::conv2d" for event in profile.events()) == 2
+
+
+def test_bfloat16_is_close_but_not_the_same():
+    tapes, (whole, *_) = setup(zoo.plain)
+    fused, _, looped = both(tapes, whole, noise(4, whole), bfloat16=True)
+    assert fused.dtype == torch.bfloat16
+    torch.testing.assert_close(fused.float(), looped, atol=0.02, rtol=0.05)
+
+
+@pytest.mark.parametrize(("make", "reason"), [(zoo.Recurrent, "batched"), (zoo.Branching, "data")])
+def test_what_cannot_be_fused_is_looped_with_a_reason(make, reason):
+    tapes, (whole, *_) = setup(make)
+    way, why = fastest_way(tapes, whole, BATCH)
+    assert way == "loop" and reason in why
+
+
+def test_whitened_directions_are_centred_and_uncorrelated():
+    model = seeded(lambda: torch.nn.Sequential(torch.nn.Linear(6, 2)))
+    inputs = seeded(lambda: torch.randn(512, 6) @ (torch.eye(6) + 0.5) + 5)
+    batch = Batch(inputs, torch.zeros(512))
+    arrays, _ = whiten(survey(model, batch).layers[0], model, batch, 0)
+    features = inputs @ torch.tensor(arrays["basis"]).T + torch.tensor(arrays["offset"])
+    moments = features.T @ features / 512
+    torch.testing.assert_close(moments, torch.diag(moments.diag()), atol=1e-3, rtol=0)
+    assert moments.diag().min() > 0.3 and moments.diag().max() < 1.001
+
+
+@pytest.mark.parametrize("make", [zoo.plain, zoo.normed, zoo.Skips])
+def test_no_tensor_is_left_on_the_cpu_when_the_model_is_on_a_gpu(make):
+    """Fake tensors check devices without a GPU."""
+    tapes, blocks = setup(make)
+    tape = tapes[BATCH]
+    with FakeTensorMode(allow_non_fake_inputs=True):
+
+        def moved(tensor):
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda")
+
+        class Moved:
+            parameters = {name: moved(value) for name, value in tapes.parameters.items()}
+
+            def __getitem__(self, batch):
+                return tape
+
+        batch = Batch(moved(BATCH.inputs), moved(BATCH.targets))
+        for block in blocks:
+            if isinstance(block, UnitBlock):
+                parts = moved(block.basis), moved(block.offset)
+                block = UnitBlock(block.weight, block.bias, block.units, *parts)
+            fused = Fused(Moved(), block, batch, split=False, room=0, tile=Tile(3, 20))
+            (outputs,) = fused.outputs(torch.empty(3, block.width, device="cuda"))
+            assert outputs.device.type == "cuda" and outputs.shape == (3, 20, 4)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("make", zoo.FUSED)
+def test_on_a_gpu(make):
+    tapes, blocks = setup(make, torch.device("cuda"))
+    for block in blocks:
+        rows, split = noise(5, block).cuda(), zoo.FUSED[make] == "tiled"
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            fused, _, looped = both(tapes, block, rows, BATCH.to("cuda"), split=split)
+        torch.testing.assert_close(fused, looped, atol=1e-3, rtol=1e-2)

@@ -1,0 +1,134 @@
+"""Runs on the head: takes one run through every fault of a host, and prints what it saw."""
+
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import time
+
+import ray
+import torch
+from sibling import Stem
+from torch import nn
+
+import distopt
+from distopt.runtime.placement import Request
+from distopt.runtime.session import open_cluster
+from distopt.runtime.team import Team
+from tests.driver.watch import saving_every, watching
+from tests.helpers import fit, resume, same_weights, seeded, trace
+from tests.hosts.harness import hostctl
+from tests.runtime import toys
+
+OUT = "/tmp/run"
+SETTINGS = {
+    "algorithm": distopt.PSO(stint=4),
+    "evaluator": "loop",
+    "device": "cpu",
+    "population": 7,
+    "generations": 100,
+}
+CELL = """
+class Head(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.flatten(1))
+"""
+LOANS = 50
+
+
+class Pool(nn.Module):
+    def forward(self, x):
+        return nn.functional.max_pool2d(x, 2)
+
+
+def model():
+    """Its layers come from a sibling file, from `__main__` and from a notebook's cell."""
+    notebook = {"__name__": "__main__", "nn": nn}
+    exec(CELL, notebook)
+    return seeded(lambda: nn.Sequential(Stem(1, 4, 3, padding=1), Pool(), notebook["Head"](64, 3)))
+
+
+def hosts(team):
+    return sorted({process.host for process in team.pids.workers})
+
+
+def look_around(*_):
+    return socket.gethostname(), os.path.exists(toys.__file__), os.getenv("CUDA_VISIBLE_DEVICES")
+
+
+def lend_from_host2(crew):
+    for _ in range(LOANS):
+        _, parcel = crew.send(2, [], [], True)
+        crew.collect([crew.send(i, [toys.absorb], [parcel], False)[0] for i in (4, 5)])
+
+
+def share_gpus():
+    """The GPUs are declared but absent, so toys stand in for the agents."""
+    with open_cluster(None) as cluster:
+        plan = cluster.place(Request(6, population=8, gpus=5))
+        with Team(cluster, plan, None, toys.Holder, toys.Boss) as team:
+            seats = team.call("each", look_around)
+            before = [hostctl("bytes", host)[1] for host in (1, 3)]
+            team.call("do", lend_from_host2)
+            after = [hostctl("bytes", host)[1] for host in (1, 3)]
+    return {
+        "seats": seats,
+        "received": [(b - a) / LOANS for a, b in zip(before, after, strict=True)],
+        "autoscaling": cluster.autoscaling,
+        "still connected": ray.is_initialized(),
+    }
+
+
+def first_driver(findings):
+    ray.init(log_to_driver=False)  # The caller's own connection, to the head in RAY_ADDRESS.
+    seen, history = share_gpus(), []
+    # What befalls the run once it has done five generations on these hosts.
+    script = [
+        (["host1", "host2", "host3"], ("kill", 3)),
+        (["host1", "host2"], ("join", 4)),
+        (["host1", "host2", "host4"], ("cut", 2)),
+        (["host1", "host4"], None),
+    ]
+
+    def disturb(report):
+        history.append(hosts(teams[-1]))
+        where, event = script[0]
+        if history[-1] != where:
+            time.sleep(0.5)  # or the run could be over before it looks for new hosts
+        elif history[-5:] == [where] * 5 and event:
+            hostctl(*script.pop(0)[1])
+        elif history[-5:] == [where] * 5:
+            findings.put(seen | {"teams": list(map(hosts, teams)), "died at": report.generation})
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with watching() as teams, saving_every(3):
+        fit(model(), actors=3, out=OUT, callbacks=disturb, **SETTINGS)
+
+
+def main():
+    torch.set_num_threads(1)
+    forks = multiprocessing.get_context("fork")
+    findings = forks.SimpleQueue()
+    driver = forks.Process(target=first_driver, args=[findings])
+    driver.start()
+    driver.join()
+    assert not findings.empty(), "the run ended before all its faults had come"
+    seen, generations = findings.get(), []
+    hostctl("kill", 4)
+    with watching() as teams:
+        result = resume(
+            OUT, model=model(), actors=1, callbacks=lambda it: generations.append(it.generation)
+        )
+    expected = fit(model(), **SETTINGS)
+    return seen | {
+        "resumed on": hosts(teams[-1]),
+        "resumed at": generations[0],
+        "recoveries": result.recoveries,
+        "same weights": same_weights(result.model, expected.model),
+        "same history": trace(result) == trace(expected),
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(main()))
