@@ -1,6 +1,5 @@
 """What distopt learns in a given time, beside the curves that `peers` has saved."""
 
-import argparse
 import statistics
 import tempfile
 from pathlib import Path

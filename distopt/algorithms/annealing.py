@@ -18,11 +18,12 @@ class Annealing(Algorithm):
     name = "annealing"
     paper = "Rere, Fanany and Arymurthy 2015, Simulated annealing algorithm for deep learning"
     smallest = 1
-    populations = {"function": 8, "whole": 4, "blocks": 64}
+    populations = {"function": 8, "whole": 4, "blocks": 128}
     tuned = {
         "function": {"shrink": 1.0},
-        "whole": {"step": 0.05, "cooling": 1.0, "warmth": 0.05},
-        "blocks": {"cooling": 0.9, "period": 4, "warmth": 0.05, "blend": 1.0, "inherit": 4.0},
+        "whole": {"step": 0.05, "cooling": 1.0, "warmth": 0.05, "blend": 0.0},
+        "blocks": {"cooling": 0.9, "period": 2, "warmth": 0.05}
+        | {"step": 0.1, "stint": 4, "blend": 1.0, "inherit": 13.0},
     }
 
     temperature: float | None = Field(None, gt=0)

@@ -48,8 +48,11 @@ class Algorithm(Options):
     """The `layers` setting that it runs with unless the user chooses."""
     refiner: ClassVar[str | None] = None
     """For a rule that itself uses gradients: its optimiser. `hand_over` then says when."""
-    populations: ClassVar[dict[Terrain, int]] = {"function": 32, "whole": 64, "blocks": 32}
-    tuned: ClassVar[dict[Terrain, dict[str, Any]]] = {}
+    populations: ClassVar[dict[Terrain, int]] = {"function": 32, "whole": 64, "blocks": 128}
+    tuned: ClassVar[dict[Terrain, dict[str, Any]]] = {
+        "whole": {"mirror": True, "step": 0.3, "blend": 0.5},
+        "blocks": {"mirror": True, "step": 0.2, "blend": 0.5},
+    }
     """Values that replace the fields' defaults on a terrain. They add to the base class's."""
 
     step: float = Field(0.1, gt=0, le=100)
@@ -63,12 +66,13 @@ class Algorithm(Options):
     """The distribution of random steps."""
     mirror: bool = False
     """Give pairs of agents opposite random steps."""
-    stint: int = Field(12, ge=1)
+    stint: int = Field(3, ge=1)
     """On blocks: generations spent on one block, and one batch, before the next."""
     blend: float = Field(0.0, ge=0, le=1)
     """On a network: the best share of agents whose mean is the answer. 0 is the leader alone."""
     inherit: float = Field(1.0, gt=0, le=100)
-    """On blocks: the multiple of a stint's answer that is added to the network, at first."""
+    """On blocks: the multiple of a stint's answer that is added to the network, at first.
+    Below the default population it falls with the root of the number of agents."""
 
     def start(self, pop: Population) -> None:
         """Create the slots. Called at the start of a run, and again on each new block."""
@@ -113,7 +117,7 @@ class Algorithm(Options):
 
     def on(self, terrain: Terrain) -> Self:
         """These settings, with the terrain's defaults for those that the user left alone."""
-        defaults: dict[str, Any] = {"mirror": terrain != "function"}
+        defaults: dict[str, Any] = {}
         for base in reversed(type(self).__mro__):
             defaults |= vars(base).get("tuned", {}).get(terrain, {})
         return type(self)(

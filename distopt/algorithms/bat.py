@@ -60,10 +60,7 @@ class Bat(Colony):
 
     name = "bat"
     paper = "Yang 2010, A new metaheuristic bat-inspired algorithm"
-    tuned = {
-        "whole": {"step": 0.1, "pulse": 0.1, "alpha": 1.0, "blend": 0.5},
-        "blocks": {"pulse": 0.1, "blend": 1.0},
-    }
+    tuned = {"whole": {"pulse": 0.1, "alpha": 1.0}, "blocks": {"pulse": 0.1, "inherit": 0.7}}
 
     loudness: float = Field(1.0, gt=0, le=1)
     """A at first: the chance of taking a better place, and the walk's multiple of the step size."""
@@ -102,8 +99,8 @@ class AdaptiveBat(Colony, Differential):
     slots = 5  # x, v, trial, and the two that a generation borrows
     tuned = {
         "function": {"weight": 0.7},
-        "whole": {"step": 0.1, "crossover": 1.0, "turbulence": 1.0, "blend": 0.5},
-        "blocks": {"crossover": 1.0, "turbulence": 1.0, "blend": 1.0},
+        "whole": {"crossover": 1.0, "turbulence": 1.0},
+        "blocks": {"crossover": 1.0, "turbulence": 1.0, "inherit": 0.7},
     }
 
     redraw: float = Field(0.1, ge=0, le=1)

@@ -14,7 +14,7 @@ class Random(Led):
     name = "random"
     smallest = slots = 1
     layers = "all"  # block after block, each best sample would build on the last: a hill climb
-    tuned = {"whole": {"step": 1.0, "decay": 0.0, "mirror": False}}
+    tuned = {"whole": {"step": 1.0, "decay": 0.0, "mirror": False, "blend": 0.0}}
 
     def explore(self, pop: Population) -> None:
         pop.scatter("x", pop.agents)

@@ -51,10 +51,10 @@ class DE(Differential):
     )
     smallest = 4
     slots = 5  # x, trial, and the three that a generation borrows
-    populations = {"function": 48, "whole": 64, "blocks": 32}
+    populations = {"function": 48, "whole": 64, "blocks": 128}
     tuned = {
         "whole": {"base": "best", "crossover": 1.0, "turbulence": 1.0, "blend": 1.0},
-        "blocks": {"base": "best", "crossover": 1.0, "turbulence": 1.0, "blend": 1.0},
+        "blocks": {"crossover": 1.0, "turbulence": 1.0, "inherit": 2.0},
     }
 
     base: Literal["rand", "best"] = "rand"

@@ -18,8 +18,8 @@ class Elephant(Algorithm):
     name = "elephant"
     paper = "Deb, Fong and Tian 2015, Elephant search algorithm for optimization problems"
     tuned = {
-        "whole": {"step": 0.1, "males": 0.1, "roam": 0.3},
-        "blocks": {"males": 0.1, "roam": 0.3, "blend": 1.0},
+        "whole": {"males": 0.1, "roam": 0.3},
+        "blocks": {"males": 0.1, "roam": 0.3, "pull": 0.15, "step": 0.1, "inherit": 7.0},
     }
 
     males: float = Field(0.2, gt=0, lt=1)

@@ -1,5 +1,7 @@
 """Evolution strategies."""
 
+from typing import Literal
+
 import numpy as np
 from pydantic import Field
 from torch import Tensor
@@ -12,7 +14,7 @@ from distopt.population.rows import Rows
 
 
 class ES(Algorithm):
-    """Mirrored evolution strategies: Adam moves a centre along the samples' rank-weighted sum.
+    """Mirrored evolution strategies: a centre moves along the samples' rank-weighted sum.
 
     Sampling around the centre explores; the centre's step intensifies.
     """
@@ -23,15 +25,16 @@ class ES(Algorithm):
         "Evolution strategies as a scalable alternative to reinforcement learning"
     )
     slots = 1
-    populations = {"function": 32, "whole": 64, "blocks": 128}
     tuned = {
         "function": {"mirror": True, "step": 0.3},
-        "whole": {"step": 0.1, "rate": 0.3, "beta1": 0.9},
-        "blocks": {"stint": 4},
+        "whole": {"step": 0.2, "rate": 0.7, "beta1": 0.9},
+        "blocks": {"optimizer": "sgd", "rate": 8.0, "step": 0.1, "stint": 2},
     }
 
+    optimizer: Literal["adam", "sgd"] = "adam"
+    """What moves the centre. Adam's first steps see only signs, so `sgd` suits a short stint."""
     rate: float = Field(0.5, gt=0, le=100)
-    """Adam's rate, as a multiple of the step size."""
+    """The optimiser's rate, as a multiple of the step size."""
     beta1: float = Field(0.5, ge=0, lt=1)
     """Adam's decay for the mean of the estimates."""
     beta2: float = Field(0.99, ge=0, lt=1)
@@ -57,7 +60,7 @@ class ES(Algorithm):
         uphill = pop.mix("x", (better - worse) / (pop.size**2 * pop.step))
         pop.move(
             ("centre", "m", "v"),
-            self._adam,
+            self._step,
             uphill=uphill,
             t=pop.age + 1,
             rate=self.rate * pop.step,
@@ -70,11 +73,13 @@ class ES(Algorithm):
     def answer(self, pop: Population) -> Borrow:
         return pop.borrow("centre", 0)
 
-    def _adam(
+    def _step(
         self, rows: Rows, uphill: Tensor, t: int, rate: float, bounded: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
-        m = self.beta1 * rows.m + (1 - self.beta1) * uphill
-        v = self.beta2 * rows.v + (1 - self.beta2) * uphill * uphill
-        scale = (v / (1 - self.beta2**t)).sqrt() + 1e-8
-        centre = rows.centre - rate * m / (1 - self.beta1**t) / scale
+        m, v = rows.m, rows.v
+        if self.optimizer == "adam":
+            m = self.beta1 * m + (1 - self.beta1) * uphill
+            v = self.beta2 * v + (1 - self.beta2) * uphill * uphill
+            uphill = m / (1 - self.beta1**t) / ((v / (1 - self.beta2**t)).sqrt() + 1e-8)
+        centre = rows.centre - rate * uphill
         return centre.clamp(-1, 1) if bounded else centre, m, v

@@ -18,9 +18,10 @@ class Firefly(Algorithm):
     name = "firefly"
     paper = "Yang 2009, Firefly algorithms for multimodal optimization"
     largest = 1024  # the coordinator follows every pair
+    populations = {"function": 32, "whole": 64, "blocks": 64}
     tuned = {
-        "whole": {"step": 0.1, "gamma": 4.0, "blend": 0.25},
-        "blocks": {"gamma": 4.0, "blend": 0.25},
+        "whole": {"gamma": 4.0, "blend": 0.25},
+        "blocks": {"gamma": 4.0, "beta_min": 0.02, "inherit": 1.3},
     }
 
     beta_min: float = Field(0.2, ge=0, le=1)

@@ -23,8 +23,8 @@ class GA(Algorithm):
     paper = "Goldberg and Holland 1988, Genetic algorithms and machine learning"
     slots = 2  # x, and the parents that a generation borrows
     tuned = {
-        "whole": {"step": 0.1, "mutation": 1.0, "gene_rate": 1.0, "crossover": "blend"},
-        "blocks": {"mutation": 1.0, "gene_rate": 1.0, "crossover": "blend", "blend": 0.5},
+        "whole": {"mutation": 1.0, "gene_rate": 1.0, "crossover": "blend"},
+        "blocks": {"mutation": 1.0, "gene_rate": 1.0, "crossover": "blend", "inherit": 2.5},
     }
 
     elites: float = Field(0.1, ge=0, lt=1)

@@ -25,10 +25,9 @@ class HGAPSO(Swarm, Led):
     )
     slots = 4  # x, v, best, and the parents that a generation borrows
     tuned = {
-        "whole": {"step": 0.1, "inertia": 0.5, "c1": 0.5, "c2": 0.5, "turbulence": 1.0}
-        | {"gene_rate": 1.0, "blend": 0.5},
-        "blocks": {"inertia": 0.5, "c1": 0.5, "c2": 0.5, "turbulence": 1.0}
-        | {"gene_rate": 1.0, "blend": 0.5},
+        "whole": {"inertia": 0.5, "c1": 0.5, "c2": 0.5, "turbulence": 1.0, "gene_rate": 1.0},
+        "blocks": {"inertia": 0.5, "c1": 0.5, "c2": 0.2, "turbulence": 1.0, "gene_rate": 1.0}
+        | {"inherit": 2.5},
     }
 
     gene_rate: float = Field(0.02, ge=0, le=1)

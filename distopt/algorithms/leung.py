@@ -25,7 +25,7 @@ class LeungGA(Algorithm):
     slots = 6  # x, four children or mutants, and the parents that a generation borrows
     layers = "all"
     populations = {"function": 16, "whole": 16, "blocks": 16}
-    tuned = {"whole": {"w": 0.995}}
+    tuned = {"whole": {"w": 0.995, "step": 0.1, "blend": 0.0}}
 
     w: float = Field(0.9, ge=0, le=1)
     """The parents' weight in children 2 to 4. The rest goes to the box's corners or centre."""

@@ -32,6 +32,7 @@ class PBT(Algorithm):
     refiner = "adam"
     slots = 3
     populations = {**Algorithm.populations, "whole": 4}
+    tuned = {"whole": {"step": 0.1, "blend": 0.0}}
 
     rivals: tuple[str, ...] = ("nesterov", "rmsprop")
     """Optimisers that compete, as a gene, with the run's `refiner`."""

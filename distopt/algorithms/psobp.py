@@ -23,7 +23,8 @@ class PSOBP(PSO):
     )
     layers = "all"
     refiner = "sgd"
-    populations = {"function": 32, "whole": 16, "blocks": 32}
+    populations = {"function": 32, "whole": 16, "blocks": 128}
+    tuned = {"whole": {"step": 0.1, "blend": 0.0}}
 
     final_inertia: float | None = Field(0.3, ge=0, le=2)
     """Where the straight part of the inertia's curve ends."""

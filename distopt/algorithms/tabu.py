@@ -17,7 +17,7 @@ class Tabu(Led):
     name = "tabu"
     paper = "Glover 1989, Tabu search, part I"
     slots = 1
-    tuned = {"whole": {"step": 0.1, "blend": 0.25}, "blocks": {"blend": 0.25}}
+    tuned = {"whole": {"blend": 0.25}, "blocks": {"stint": 2, "step": 0.3, "inherit": 0.7}}
 
     memory: int = Field(10, ge=1, le=1024)
     """How many of the walker's last places are tabu."""

@@ -23,10 +23,12 @@ class Wolf(Algorithm):
     paper = "Fong, Deb and Yang, A heuristic optimization method inspired by wolf preying behavior"
     largest = 4096  # the coordinator holds every distance
     slots = 3  # x, trial, and the peers that a generation borrows
+    populations = {"function": 32, "whole": 64, "blocks": 64}
     tuned = {
         "function": {"memory": 4},
-        "whole": {"step": 0.1, "p_a": 0.95},
-        "blocks": {"p_a": 0.95, "blend": 1.0, "stint": 8},
+        "whole": {"p_a": 0.95},
+        "blocks": {"p_a": 0.95, "beta0": 0.1, "radius": 0.2}
+        | {"step": 0.1, "stint": 4, "blend": 1.0, "inherit": 8.0},
     }
 
     radius: float = Field(0.5, gt=0, le=1)

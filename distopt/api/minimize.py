@@ -71,7 +71,8 @@ def function_job(f: Callable[[Any], Any], bounds: Any, given: dict[str, Any]) ->
     """A checked job for the driver."""
     if not any(given.get(limit) is not None for limit in ("generations", "evaluations", "seconds")):
         given = given | {"evaluations": DEFAULT_EVALUATIONS}  # schedules need an end
-    settings = SearchSettings(**{"actors": 0} | given)
+    given = {"actors": 0} | given
+    settings = SearchSettings(**given)
     algorithm = settings.algorithm.on("function")
     if algorithm.refiner:
         raise InputError(f"{algorithm.title()} trains a network by its gradients. Use it with fit.")

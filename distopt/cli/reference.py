@@ -23,9 +23,9 @@ def algorithms(name: str | None) -> tuple[Any, str]:
         lines = table((key, " ".join(text.split())) for key, text in summaries.items())
         return summaries, f"{lines}\n\n`distopt algorithms NAME` shows one's settings."
     kind = find_algorithm(name)
-    entries = describe(kind, "algorithm.")
+    entries, usual = describe(kind, "algorithm."), kind.model_validate({})
     for field, entry in zip(kind.model_fields, entries, strict=True):
-        entry["default"] = {title: getattr(kind().on(on), field) for on, title in _TERRAINS.items()}
+        entry["default"] = {title: getattr(usual.on(on), field) for on, title in _TERRAINS.items()}
     sizes = {title: kind.populations[on] for on, title in _TERRAINS.items()}
     own = len(kind.model_fields) - len(Algorithm.model_fields)  # these come first
     entries = entries[len(entries) - own :] + entries[: len(entries) - own]

@@ -182,7 +182,8 @@ class NetworkCourse:
         if self.whole:
             return 1.0
         share = algorithm.inherit * self.stops[self.memory["stop"]].inherit * self.memory["calm"]
-        return float(share * self._cooling(pop, algorithm))
+        crowd = min(pop.size / algorithm.populations["blocks"], 1) ** 0.5
+        return float(share * crowd * self._cooling(pop, algorithm))
 
     def _candidate(self, pop: Population, algorithm: Algorithm | None) -> dict[str, Any]:
         """The search's present network, as arguments for the keeper."""

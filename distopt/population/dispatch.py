@@ -97,10 +97,10 @@ class Dispatcher:
         lent: dict[Any, Loan] = {}
         for wants in loans.values():
             for owner, wanted in wants.items():
-                if (name := _name(owner, wanted)) not in lent:
+                if (request := _name(owner, wanted)) not in lent:
                     key = next(self.keys)
                     self.queue(owner, "lend", key, wanted)
-                    lent[name] = Loan(key, self.send(owner))
+                    lent[request] = Loan(key, self.send(owner))
         for worker, shares in routed.items():
             keys = defaultdict(list)
             for owner, wanted in loans[worker].items():

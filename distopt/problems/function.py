@@ -1,5 +1,6 @@
 """A plain function within bounds, as a search problem."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -50,7 +51,9 @@ class FunctionProblem:
     def _values(self, rows: Tensor) -> Tensor:
         points = self.points(rows)
         try:
-            values = self.function(points.numpy() if self.arrays else points)
+            with warnings.catch_warnings():  # NumPy's, about tensors that the user never chose
+                warnings.filterwarnings("ignore", "__array_wrap__", DeprecationWarning)
+                values = self.function(points.numpy() if self.arrays else points)
         except (TypeError, AttributeError):
             if self.arrays:
                 raise

@@ -14,6 +14,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from distopt.errors import DistoptError, RunError
 from distopt.runtime.faults import Lost, explain
+from distopt.runtime.heap import keep_freed_memory
 
 INLINE_BYTES = 2048
 """Between hosts, a larger parcel goes through the object store and not the coordinator."""
@@ -126,6 +127,7 @@ class Member:
 
             seat = pickle.loads(pickled)
             torch.set_num_threads(seat.threads)
+            keep_freed_memory()
             # Ray does not know a GPU's size. A seat that needs none of it leaves CUDA unstarted.
             if seat.gpu_bytes and torch.cuda.is_available():
                 seat.check_gpu(torch.cuda.get_device_properties(0).total_memory)

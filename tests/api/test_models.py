@@ -96,6 +96,16 @@ def test_several_inputs_and_lazy_layers(as_dict, capsys):
     assert result.val_accuracy > 0.6 and "plain loop" not in capsys.readouterr().err
 
 
+class Flattening(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.flatten(1))
+
+
+def test_a_layer_that_reshapes_its_own_input():
+    model = seeded(lambda: Flattening(64, 3))
+    assert fit(model).val_loss < loss_on(model)
+
+
 def test_dropout_is_off_while_scoring():
     with_dropout = nn.Sequential(*tiny_cnn(), nn.Dropout(0.9))
     assert same_weights(fit(with_dropout).model, fit().model)

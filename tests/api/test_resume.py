@@ -109,7 +109,7 @@ def test_a_run_is_never_overwritten_and_refuses_other_changes(tmp_path):
 
 def test_two_runs_on_one_folder(tmp_path):
     def intrude(report):
-        with pytest.raises(distopt.InputError, match="another run|in use"):
+        with pytest.raises(distopt.InputError, match=r"another run|in use"):
             resume(tmp_path / "run")
 
     assert fit(out=tmp_path / "run", callbacks=intrude, generations=2).generations == 2

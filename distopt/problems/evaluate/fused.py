@@ -19,8 +19,8 @@ from distopt.problems.evaluate.tape import Ref, Tape, record
 
 ROOM = {"cpu": 1 << 21, "cuda": 1 << 28}
 """The numbers in a tile's largest activation. On a CPU it then stays in the cache."""
-CHANNELS = 64
-"""Candidates are folded until a CPU's convolution has this many channels to fill its vectors."""
+CHANNELS = 128
+"""Candidates are folded until a CPU's convolution has up to this many channels."""
 _PROBE = 3  # examples in the tape that tiles are planned from
 
 
@@ -177,9 +177,16 @@ def _plan(
         agents = min(agents, room // copied)
     room = max(room, min(sum(sizes), 8 * room))  # large weights pay off only over many examples
     least = min(examples, 16) if split and cpu and channels else examples
-    agents = max(1, min(agents, int(room / (peak * least))))
+    fitting = room / (peak * least)
+    if cpu and channels:  # half-empty vectors cost more than leaving the cache a little
+        fitting = max(fitting, min(agents / 4, 4 * fitting))
+    agents = _power_of_two(min(agents, fitting))
     if not split:
         return Tile(agents, examples)
     widest = max(math.prod(node.shape) for node in tape.nodes if node.function) / traced
-    fit = max(1, int(room / max(agents * peak, widest)))
-    return Tile(agents, min(examples, 1 << (fit.bit_length() - 1)))
+    return Tile(agents, min(examples, _power_of_two(room / max(agents * peak, widest))))
+
+
+def _power_of_two(most: float) -> int:
+    """Such counts fill a processor's vectors, and divide the usual populations and batches."""
+    return 1 << (max(1, int(most)).bit_length() - 1)

@@ -74,12 +74,11 @@ class Scene:
     def _features(self, index: int, block: UnitBlock) -> Tensor:
         """The layer's input along the block's directions, and then the units' own outputs."""
         node, units = self.tape.nodes[index], slice(block.units.start, block.units.stop)
+        if self.inputs is None:
+            self.inputs = substitute(node.args[0], Ref, lambda ref: self._value(ref.node))
         (inputs, weight, *rest), kwargs = node.arguments(
-            lambda ref: (
-                self._value(ref.node) if self.inputs is None or ref != node.args[0] else None
-            )
+            lambda ref: self.inputs if ref == node.args[0] else self._value(ref.node)
         )
-        inputs = self.inputs = inputs if self.inputs is None else self.inputs
         bias = rest[0] if rest and rest[0] is not None else weight.new_zeros(len(weight))
         filters = torch.cat([block.basis.view(-1, *weight.shape[1:]), weight[units]])
         offsets = torch.cat([block.offset, bias[units]])

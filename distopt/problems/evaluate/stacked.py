@@ -208,6 +208,21 @@ def flatten(input: Any, start_dim: int = 0, end_dim: int = -1) -> Any:
     return Stack(input.data.flatten(*(axis + (axis >= 0) for axis in (start_dim, end_dim))))
 
 
+def tanh(input: Any) -> Any:
+    """Some CPUs take five times as long over torch's own."""
+    if not isinstance(input, Stack) or not input.data.is_cpu or input.data.dtype != torch.float32:
+        return NotImplemented
+    return Stack((2 * input.data).sigmoid_().mul_(2).sub_(1))
+
+
+def cat(tensors: Any, dim: int = 0) -> Any:
+    """Joins channels without leaving the folded layout."""
+    if dim != 1 or not all(isinstance(part, Stack) and _rank(part) == 4 for part in tensors):
+        return NotImplemented
+    joined = torch.cat([part.data.permute(1, 3, 4, 0, 2) for part in tensors], -1)
+    return Stack(joined.permute(3, 0, 4, 1, 2))
+
+
 def _same(input: Any, *_: Any, **__: Any) -> Any:
     return input
 
@@ -222,5 +237,8 @@ _RULES: dict[Any, Callable[..., Any]] = {
     torch.reshape: reshape,
     Tensor.flatten: flatten,
     torch.flatten: flatten,
+    torch.tanh: tanh,
+    Tensor.tanh: tanh,
+    torch.cat: cat,
     Tensor.contiguous: _same,
 }

@@ -25,7 +25,7 @@ HEAD_SHARE = 0.4
 """Of the work. The other layers share the rest by the square root of their sizes."""
 HEAD_BLOCKS = 4
 """The last layer's inputs cost more than its candidates, so they serve this many blocks."""
-HIDDEN_INHERIT = 0.3
+HIDDEN_INHERIT = 0.6
 """A hidden layer's change also unsettles the layers after it, so less of it is kept."""
 HEAD_START = 12
 """Visits to the last layer before any other, whose changes mean little through a random one."""

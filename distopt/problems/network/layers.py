@@ -66,7 +66,11 @@ def survey(model: nn.Module, batch: Batch) -> Survey:
     """Run the model once, and watch its modules."""
     order: dict[nn.Module, float] = {}  # each module that ran: its outputs for one example
 
-    def watch(module: nn.Module, _: Any, output: Any) -> None:
+    reshaping: set[nn.Module] = set()  # those whose units see something else than their input
+
+    def watch(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if not _takes_directly(module, inputs, output):
+            reshaping.add(module)
         first = output[0] if isinstance(output, tuple) and output else output
         count = first.numel() / batch.size if isinstance(first, Tensor) else 0
         order[module] = order.get(module, 0) + count
@@ -98,10 +102,8 @@ def survey(model: nn.Module, batch: Batch) -> Survey:
             outputs = order[modules[following]] * TOUCH
             facts["next_cost"] = costs[following] - outputs
             facts["later_cost"] = outputs + sum(costs[following + 1 :])
-        plain = isinstance(module, nn.Linear) or (
-            isinstance(module, nn.Conv2d) and module.groups == 1
-        )
-        if plain and module in ran and "weight" in own and own.keys() <= {"weight", "bias"}:
+        plain = module in ran and module not in reshaping
+        if plain and "weight" in own and own.keys() <= {"weight", "bias"}:
             units = len(own["weight"])
             facts |= {"weight": full["weight"], "bias": full.get("bias"), "units": units}
             facts["positions"] = max(1, round(order[module] / units))
@@ -110,6 +112,16 @@ def survey(model: nn.Module, batch: Batch) -> Survey:
     if not layers:
         raise InputError("The model has no parameter with requires_grad, so nothing to train.")
     return Survey(tuple(layers), max(sum(costs), 2.0 * sum(layer.size for layer in layers)))
+
+
+def _takes_directly(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> bool:
+    """Whether this is a dense layer or an ungrouped convolution, on an input that fits it."""
+    if not (inputs and isinstance(inputs[0], Tensor) and isinstance(output, Tensor)):
+        return False
+    shape = inputs[0].shape
+    if isinstance(module, nn.Conv2d):
+        return module.groups == 1 and shape[-3:-2] == (module.in_channels,)
+    return isinstance(module, nn.Linear) and shape[-1:] == (module.in_features,)
 
 
 def _mixes(module: nn.Module) -> bool:

@@ -13,7 +13,7 @@ from distopt.data import Batch
 from distopt.errors import RunError
 from distopt.population.crew import Seat
 from distopt.population.streams import subseed
-from distopt.problems.evaluate.blocks import Block, PlainBlock, SwitchedBlock
+from distopt.problems.evaluate.blocks import Block, Piece, PlainBlock, SwitchedBlock
 from distopt.problems.evaluate.fused import ROOM, Fused, Tapes
 from distopt.problems.evaluate.loop import Loop, wearing
 from distopt.problems.network.calibrate import measure_frame
@@ -102,7 +102,7 @@ class NetworkProblem:
         plan, known = self.task.stops[stop], self.frames.get(stop)
         count = max(128, SAMPLES // plan.layer.positions) if plan.layer.weight else 64
         batch = self.train.batch(subseed(self.task.seed, "frames"), visit * SAMPLES, count)
-        return None, measure_frame(self.task, plan, self.tapes, batch, known and known.way)
+        return None, measure_frame(self.task, plan, self.tapes, batch, known.way if known else None)
 
     def review(self, row: Tensor | None, share: float) -> dict[str, float]:
         return self.keeper.review(self._weights(row, share))
@@ -169,12 +169,12 @@ class NetworkProblem:
 
     def _squares(self, tiles: tuple[Tensor, ...]) -> Tensor:
         """Each candidate's sum of squared weights."""
-        parameters = self.replica.parameters
+
+        def growth(piece: Piece) -> Tensor:
+            return (piece.delta * (2 * piece.of(self.replica.parameters) + piece.delta)).sum(1)
+
         changes = [
-            sum(
-                (piece.delta * (2 * piece.of(parameters) + piece.delta)).sum(1)
-                for piece in self.block.pieces(tile)
-            )
+            torch.stack([growth(piece) for piece in self.block.pieces(tile)]).sum(0)
             for tile in tiles
         ]
         return torch.cat(changes).double() + self.replica.weights().square().sum()

@@ -28,7 +28,7 @@ class Replica:
     """At rest it is ready to score: dropout off, untrained BatchNorm on the batch's statistics."""
 
     def __init__(self, module: nn.Module, untrained: list[str], device: torch.device) -> None:
-        self.module = copy.deepcopy(module).to(device, memory_format=torch.contiguous_format)
+        self.module = copy.deepcopy(module).to(device).to(memory_format=torch.contiguous_format)
         self.norms = [self.module.get_submodule(name) for name in untrained]
         self.parameters: dict[str, Tensor] = {
             name: p for name, p in self.module.named_parameters() if p.requires_grad
