@@ -68,7 +68,8 @@ def contest(seed, trials):
     """Each method's best trial."""
     torch.set_num_threads(1)
     given = *task(seed), trials, seed
-    runs = {"search": ours(*given), "random": ours(*given, algorithm="random"), "tpe": tpe(*given)}
+    runs = {"search": ours(*given), "unguided": ours(*given, guided=False)}
+    runs |= {"random": ours(*given, algorithm="random"), "tpe": tpe(*given)}
     return {name: min(run, key=lambda outcome: outcome["loss"]) for name, run in runs.items()}
 
 

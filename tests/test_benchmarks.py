@@ -9,7 +9,7 @@ throughput --models normed --contenders loop vmap {toy}
 throughput --models normed --contenders loop-channels-last distopt-es --actors 0 {toy}
 peers --methods adam --data sample --seeds 1 --seconds 0.001
 scaling --parts agents --algorithms pso --agents 4 --seconds 0
-""".format(toy="--population 4 --batch 8 --seconds 0")
+""".format(toy="--population 4 --batch 8 --seconds 0 --rounds 1")
 # One interpreter for all the commands, since importing torch takes longer than they do.
 PROGRAM = f"""
 import sys

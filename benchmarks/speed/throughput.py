@@ -21,7 +21,7 @@ CHUNK, COMPILED_CHUNK = 4, 2
 with chunks of 2, 4 and 16, and compiled 216, 184 and 218. Small chunks suit the large models too.
 """
 BEHIND = 0.6
-"""A contender below this share of the fastest peer's rate gets a quarter of the time."""
+"""A contender below this share of the fastest peer's rate gets one short round."""
 SKIPPED = {
     "evox": (SLOW, "uncompiled vmap is no faster than the loop on cnn-small"),
     "vmap": (SLOW, "as for evox"),
@@ -67,6 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--contenders", nargs="+", choices=names)
     parser.add_argument("--seconds", type=float, default=1.5, help="timed for each contender")
+    parser.add_argument("--rounds", type=int, default=2, help="each contender's best one counts")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument(
         "--population",
@@ -96,30 +97,36 @@ def main(args: argparse.Namespace) -> None:
         if slow and not args.population:
             notes.append(f"{population} agents: a generation of {POPULATION} takes many seconds.")
         brief = args.device == "cpu" and not (args.thorough or args.contenders)
+        chosen = {}
         for label, entry in entries(args.device, args.chunk).items():
             models, reason = SKIPPED.get(label, ((), ""))
             if brief and model in models:
                 notes.append(f"Skipped {label} (--thorough runs it): {reason}.")
+            elif entry.reference and not contender(entry.reference):
+                notes.append(f"Skipped {label}: it is not installed.")
             elif not args.contenders or label in args.contenders:
-                enough = 0 if args.thorough else BEHIND * _fastest_peer(saved, work)
-                if figures := _measure(entry, work, args, enough):
+                chosen[label] = entry
+        best: dict[str, float] = {}
+        for label, entry in [*chosen.items()] * args.rounds:
+            enough = 0 if args.thorough else BEHIND * _fastest_peer(saved, work)
+            if best.get(label, math.inf) >= enough or not entry.reference:
+                figures = _measure(entry, work, args, enough)
+                if figures.get("rate", 0) > best.get(label, -1):
+                    best[label] = figures.get("rate", 0)
                     saved = merge(name, model, label, figures)
-                else:
-                    notes.append(f"Skipped {label}: it is not installed.")
         _show(work, saved, max(matmul, convolution))
         print("", *notes, sep="\n")
 
 
-def _measure(entry: Entry, work: Work, args: argparse.Namespace, enough: float) -> Figures | None:
+def _measure(entry: Entry, work: Work, args: argparse.Namespace, enough: float) -> Figures:
     began = time.perf_counter()
     if entry.reference is None:
         actors = {} if args.actors is None else {"actors": args.actors}
         seconds = 0 if work.model in SLOW and work.device == "cpu" else args.seconds
         figures = isolated(ours.rate, work, seconds, **entry.options | actors)
-    elif start := contender(entry.reference):
-        figures = isolated(_rate, start, work, args.seconds, enough, **entry.options)
     else:
-        return None
+        start = contender(entry.reference)
+        figures = isolated(_rate, start, work, args.seconds, enough, **entry.options)
     sizes = {"population": work.population, "batch": work.batch}
     return figures | sizes | {"role": entry.role, "wall_seconds": time.perf_counter() - began}
 

@@ -11,6 +11,7 @@ from distopt.api.settings import Settings
 from distopt.data import DATA_NAMES
 from distopt.errors import InputError
 from distopt.names import is_reference
+from distopt.options import Options
 from distopt.problems.network.task import NetworkTask
 from distopt.refine.settings import Refiner
 
@@ -20,11 +21,11 @@ _PATHS = ("data", "val", "test", "weights")
 _UNSAVED = ("callbacks", "out", "progress")
 
 
-def plain_settings(settings: Settings) -> dict[str, Any]:
+def plain_settings(settings: Options, unsaved: tuple[str, ...] = _UNSAVED) -> dict[str, Any]:
     """The settings as JSON values."""
-    config = {name: _plain(value) for name, value in settings if name not in _UNSAVED}
+    config = {name: plain(value) for name, value in settings if name not in unsaved}
     for name in _PATHS:
-        value = config[name]
+        value = config.get(name)
         if isinstance(value, str) and value not in DATA_NAMES and os.path.exists(value):
             config[name] = os.path.abspath(value)
     return config
@@ -75,21 +76,22 @@ def check_stored(name: str, value: Any, location: str) -> None:
             )
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """A value as JSON holds it, or a note of the object that it was."""
     if isinstance(value, Algorithm):
         kind = type(value)
         found = getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is kind
         if ALGORITHMS.get(kind.name) is kind:
-            return {"name": kind.name, **_plain(dict(value))}
+            return {"name": kind.name, **plain(dict(value))}
         if found and kind.__module__ != "__main__":
-            return {"name": f"{kind.__module__}:{kind.__qualname__}", **_plain(dict(value))}
-        return {OBJECT: kind.__name__, **_plain(dict(value))}
+            return {"name": f"{kind.__module__}:{kind.__qualname__}", **plain(dict(value))}
+        return {OBJECT: kind.__name__, **plain(dict(value))}
     if isinstance(value, Refiner):
-        return _plain(dict(value))
+        return plain(dict(value))
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-        return {key: _plain(part) for key, part in value.items()}
+        return {key: plain(part) for key, part in value.items()}
     if isinstance(value, list | tuple) and len(value) <= 1000:
-        parts = [_plain(part) for part in value]
+        parts = [plain(part) for part in value]
         if not any(isinstance(part, dict) and OBJECT in part for part in parts):
             return parts
     if isinstance(value, os.PathLike):

@@ -1,8 +1,10 @@
 """From settings to a checked job. Every mistake that can be found without Ray is found here."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from statistics import harmonic_mean
 from typing import Any
 
 import psutil
@@ -33,8 +35,10 @@ from distopt.runtime.placement import Request
 LOSSES = {"classification": "cross-entropy", "regression": "squared-error", "unlabelled": "mean"}
 PLAIN_BATCH = 256
 """Examples in a batch where each candidate costs a whole forward pass."""
-CORE_COST = 2.5e8
-"""The operations in a generation that are worth one more core, and its messages."""
+ACTOR_COST = 1e8
+"""What each actor's messages add to a generation, in floating-point operations."""
+THREAD_COST = 2.5e8
+"""The operations in a gradient step that are worth one more thread."""
 
 
 @dataclass(frozen=True)
@@ -153,15 +157,17 @@ def _job(settings: Settings, task: NetworkTask, looped: bool) -> Job:
     exact = settings.evaluator == "loop"
     costs = [(task.forward_cost if exact or looped else s.cost) * s.batch_size for s in task.stops]
     widest = max(stop.cut.width for stop in task.stops) * (1 if task.link_share is None else 2)
-    work = settings.population * max(costs)
+    work = settings.population * harmonic_mean(costs, [stop.share for stop in task.stops])
+    cores = math.sqrt(work / ACTOR_COST)  # at which work / cores + messages is least
     if task.refiner:  # its steps take a host's cores, and may be most of the run
-        work = max(work, 3 * task.forward_cost * (task.refiner.batch_size or 64) + CORE_COST)
+        step = 3 * task.forward_cost * (task.refiner.batch_size or 64)
+        cores = max(cores, 1 + step / THREAD_COST)
     request = Request(
         actors=settings.actors,
         population=settings.population,
         device=settings.device,
         gpus=settings.gpus,
-        useful_cores=max(1, int(work / CORE_COST)),
+        useful_cores=max(1, int(cores)),
         threads=1 if exact else None,
         actor_bytes=host_bytes(task.module, task.refiner is not None),
         agent_bytes=4 * widest * settings.algorithm.slots,

@@ -14,7 +14,7 @@ from distopt.api.settings import Settings
 from distopt.cli.text import table
 from distopt.cli.words import read_words
 from distopt.errors import InputError
-from distopt.runtime.placement import Node, Request, host_bytes, plan
+from distopt.runtime.placement import Node, Request, host_bytes, plan, show_bytes
 from distopt.runtime.session import open_cluster
 
 Description = dict[str, Any]
@@ -60,12 +60,7 @@ def examine(
     except InputError as error:
         placement, shortages = [], [str(error)]
     else:
-        shortages = [
-            f"Not enough GPU memory on {it['host']}: the agents need {_size(it['gpu_memory'])} on "
-            f"one GPU, which has {_size(it['card'])}. Use a smaller population or more GPUs."
-            for it in placement
-            if it["card"] and it["gpu_memory"] > it["card"]
-        ]
+        shortages = [it["shortage"] for it in placement if it["shortage"]]
     return {
         "versions": here["versions"],
         "nodes": [asdict(node) | {"found": described.get(node.id)} for node in nodes],
@@ -103,7 +98,8 @@ def _place(nodes: list[Node], cards: dict[str, Any], request: Request) -> list[d
         if seats := [seat for seat in chosen.seats if seat.node == node.id]:
             gpus = chosen.taken(node.id)[1]
             each = host_bytes(request, len(chosen.seats), gpus > 0)
-            sharing = max(Counter(seat.gpu for seat in seats).values()) if gpus else 0
+            fullest = max(seats, key=lambda seat: seat.gpu_bytes)
+            card = min((size for _, size in cards[node.id]), default=None)
             rows.append(
                 {
                     "host": node.host,
@@ -112,8 +108,9 @@ def _place(nodes: list[Node], cards: dict[str, Any], request: Request) -> list[d
                     "threads": seats[0].threads,
                     "gpus": gpus,
                     "memory": len(seats) * each + request.node_bytes,
-                    "gpu_memory": sharing * (request.actor_bytes + agents * request.agent_bytes),
-                    "card": min((size for _, size in cards[node.id]), default=None),
+                    "gpu_memory": fullest.gpu_bytes,
+                    "card": card,
+                    "shortage": fullest.shortage(card) if card else None,
                 }
             )
     return rows
@@ -131,24 +128,19 @@ def _this_machine(gpus: int) -> Node:
     return Node(host, host, cores, cores, gpus, gpus, memory.total, memory.available)
 
 
-def _size(count: int) -> str:
-    scale, unit = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
-    return f"{count / scale:,.1f} {unit}"
-
-
 def _text(values: dict[str, Any]) -> str:
     request = values["request"]
     nodes = [["Node", "Free cores", "Free GPUs", "Free memory", "Cards"]]
     for node in values["nodes"]:
         cards = Counter(
-            f"{name}, {_size(size)}" for name, size in (node["found"] or {}).get("gpus", ())
+            f"{name}, {show_bytes(size)}" for name, size in (node["found"] or {}).get("gpus", ())
         )
         nodes.append(
             [
                 node["host"],
                 f"{node['free_cpus']:g} of {node['cpus']:g}",
                 f"{node['free_gpus']:g} of {node['gpus']:g}",
-                f"{_size(node['free_memory'])} of {_size(node['memory'])}",
+                f"{show_bytes(node['free_memory'])} of {show_bytes(node['memory'])}",
                 "; ".join(f"{count} x {card}" for card, count in cards.items()) or "none",
             ]
         )
@@ -156,15 +148,19 @@ def _text(values: dict[str, Any]) -> str:
     lines = [f"{values['cluster']}. The driver has {versions}.", "", table(nodes), ""]
     lines.append(
         f"The run: {values['algorithm']} with {request['population']} agents of "
-        f"{_size(request['agent_bytes'])} each, {_size(request['actor_bytes'])} an actor for the "
-        f"model, and {_size(request['node_bytes'])} a node for the data."
+        f"{show_bytes(request['agent_bytes'])} each, {show_bytes(request['actor_bytes'])} an actor for the "
+        f"model, and {show_bytes(request['node_bytes'])} a node for the data."
     )
     if values["placement"]:
         rows = [["Node", "Actors", "Agents each", "Threads each", "GPUs", "Memory", "On a GPU"]]
         for it in values["placement"]:
             counts = [it[name] for name in ("host", "actors", "agents", "threads", "gpus")]
             rows.append(
-                [*counts, _size(it["memory"]), _size(it["gpu_memory"]) if it["gpus"] else "none"]
+                [
+                    *counts,
+                    show_bytes(it["memory"]),
+                    show_bytes(it["gpu_memory"]) if it["gpus"] else "none",
+                ]
             )
         lines += ["", table(rows, right_from=1)]
     lines += ["", *values["notices"], *(f"Problem: {problem}" for problem in values["problems"])]

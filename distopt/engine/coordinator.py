@@ -205,7 +205,8 @@ class Coordinator:
 
     def _watch(self, report: Report, evaluations: int) -> None:
         self.costliest = max(self.costliest, evaluations)
-        self.lost = self.lost + 1 if report.best is None else 0
+        holds = self.pop.record is not None and self.pop.record < math.inf  # whatever comes after
+        self.lost = 0 if holds or report.best is not None else self.lost + 1
         self.idle = 0 if evaluations else self.idle + 1
         if self.lost >= LOST_GENERATIONS:
             raise self._all_lost()

@@ -18,7 +18,7 @@ from distopt.report import Report
 
 GENERATION_COST = 4e8
 """A generation's messages, in floating-point operations."""
-REVIEW_PACE = 20
+REVIEW_PACE = 40
 """The work between validations, as a multiple of one."""
 FRAME_PACE = 12
 """The work on a layer between measurements of its frame, as a multiple of one."""

@@ -12,7 +12,7 @@ import ray
 from ray import cloudpickle
 from ray.exceptions import RayError, RayTaskError
 
-from distopt.errors import DistoptError, RunError
+from distopt.errors import DistoptError, InputError, RunError
 from distopt.runtime.faults import Lost, explain
 from distopt.runtime.heap import keep_freed_memory
 
@@ -130,7 +130,9 @@ class Member:
             keep_freed_memory()
             # Ray does not know a GPU's size. A seat that needs none of it leaves CUDA unstarted.
             if seat.gpu_bytes and torch.cuda.is_available():
-                seat.check_gpu(torch.cuda.get_device_properties(0).total_memory)
+                shortage = seat.shortage(torch.cuda.get_device_properties(0).total_memory)
+                if shortage:
+                    raise InputError(shortage)
             self._held = self._make(seat)
 
         return _answer(work)

@@ -70,14 +70,14 @@ class NodeSeat(Seat):
     gpu_bytes: int = 0
     """What all the seats on its GPU need of that GPU's memory."""
 
-    def check_gpu(self, total: int) -> None:
-        """Refuse a GPU with `total` bytes of memory if the agents cannot fit on it."""
-        if self.gpu_bytes > total:
-            raise InputError(
-                f"Not enough GPU memory on {self.host}: the agents need "
-                f"{_gigabytes(self.gpu_bytes)} on one GPU, which has {_gigabytes(total)}. "
-                "Use a smaller population or more GPUs."
-            )
+    def shortage(self, total: int) -> str | None:
+        """Why the agents cannot fit on a GPU with `total` bytes of memory, if they cannot."""
+        if self.gpu_bytes <= total:
+            return None
+        return (
+            f"Not enough GPU memory on {self.host}: the agents need {show_bytes(self.gpu_bytes)} "
+            f"on one GPU, which has {show_bytes(total)}. Use a smaller population or more GPUs."
+        )
 
 
 @dataclass(frozen=True)
@@ -122,10 +122,10 @@ def plan(nodes: Sequence[Node], request: Request, lenient: bool = False) -> Plan
             room = {node: min(room[node], devices[node]) for node in devices}
         if sum(room.values()) >= count:
             return Plan(_seats(_deal(count, devices, room), devices, request, cuda), list(nodes))
-    free = ", ".join(f"{_gigabytes(node.free_memory)} on {node.host}" for node in devices)
+    free = ", ".join(f"{show_bytes(node.free_memory)} on {node.host}" for node in devices)
     raise InputError(
         f"Not enough memory: {request.population} agents in {count} actor(s) need "
-        f"{_gigabytes(need)} an actor and {_gigabytes(request.node_bytes)} a node for the data, "
+        f"{show_bytes(need)} an actor and {show_bytes(request.node_bytes)} a node for the data, "
         f"and the cluster has free {free}. Use a smaller population, fewer actors or more nodes."
     )
 
@@ -160,8 +160,9 @@ def _offer(nodes: Sequence[Node]) -> str:
     )
 
 
-def _gigabytes(count: int) -> str:
-    return f"{count / 1e9:.1f} GB"
+def show_bytes(count: int) -> str:
+    scale, unit = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
+    return f"{count / scale:,.1f} {unit}"
 
 
 def host_bytes(request: Request, count: int, cuda: bool) -> int:

@@ -14,11 +14,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from distopt.algorithms import Algorithm
-from distopt.driver.job import make_shard
 from distopt.driver.loop import Driver, Ending
 from distopt.driver.signals import Signals
 from distopt.driver.snapshot import AnyTeam
@@ -28,10 +28,14 @@ from distopt.engine.course import FunctionCourse
 from distopt.errors import InputError, RunError
 from distopt.population.crew import Seat
 from distopt.population.handle import BudgetSpent, Population
+from distopt.population.shard import Shard
+from distopt.population.streams import generator
 from distopt.report import Report
 from distopt.runtime.local import LocalTeam
 from distopt.runtime.placement import wants_gpus
 from distopt.studies.bench import Outcome
+from distopt.studies.guide import FEWEST, Guide, place
+from distopt.studies.search_settings import TrialSettings
 from distopt.studies.space import Codes, Space
 from distopt.studies.trials import Key, Trials
 
@@ -55,10 +59,9 @@ class TrialProblem:
     signals: Signals
     record: Callable[[int, Codes, Outcome], None]
     stopped_by: str | None = None
-    seen: set[int] = field(default_factory=set)
-    """The trials that the algorithm has been told of. After a rollback, the record has more."""
-    best: float = math.inf
-    """Their lowest signed loss."""
+    seen: dict[int, np.ndarray] = field(default_factory=dict)
+    """The trials that the algorithm has been told of, each as its place and then its signed loss.
+    After a rollback, the record has more."""
     idle: int = 0
     """Generations since the last new one; -1 during a generation that has had one."""
 
@@ -70,23 +73,38 @@ class TrialProblem:
         """Begin anew, with a team whose problems are benches."""
         self._bench = lambda worker, *call: team.call_worker(worker, "call_problem", *call)
         self._workers = workers
-        self.restore({"shared": {"seen": [], "best": math.inf, "idle": 0, "seconds": 0.0}})
+        self.restore({"shared": {"seen": [], "idle": 0, "seconds": 0.0}})
 
     def score(self, rows: Tensor) -> Tensor:
-        keys = [tuple(self.space.decode(row).items()) for row in rows.tolist()]
+        keys = [self._key(row) for row in rows.numpy()]
         known = self.trials.by_key
         self._run([key for key in dict.fromkeys(keys) if key not in known])
-        found = [known[key] for key in keys if key in known]
-        numbers, losses = {trial.number for trial in found}, list(map(self.trials.signed, found))
-        self.idle = self.idle if numbers <= self.seen else -1
-        self.seen |= numbers
-        self.best = min([self.best, *losses])
+        for key, row in zip(keys, rows.numpy(), strict=True):
+            if (trial := known.get(key)) and trial.number not in self.seen:
+                self.seen[trial.number] = np.append(
+                    place(self.space, row), self.trials.signed(trial)
+                )
+                self.idle = -1
         if self.stopped_by:
             raise BudgetSpent
-        return torch.tensor(losses, dtype=self.dtype)
+        return torch.tensor([self.trials.signed(known[key]) for key in keys], dtype=self.dtype)
+
+    def nudge(self, rows: np.ndarray, seed: int) -> np.ndarray:
+        """For each row, its most promising neighbour that would be a new trial."""
+        if len(self.seen) < FEWEST:
+            return rows
+        seen = np.array(list(self.seen.values()))
+        guide = Guide(self.space, seen[:, :-1], seen[:, -1])
+        rng = generator(seed, "guide", len(seen), self.idle + 1)
+        taken = {key for key, trial in self.trials.by_key.items() if trial.number in self.seen}
+        for row in rows:
+            new = (each for each in guide.neighbours(row, rng) if self._key(each) not in taken)
+            row[:] = next(new, row)
+            taken.add(self._key(row))
+        return rows
 
     def tally(self) -> tuple[int, float]:
-        return len(self.seen), self.best
+        return len(self.seen), min((float(it[-1]) for it in self.seen.values()), default=math.inf)
 
     def stalls(self) -> bool:
         """At a generation's end: whether the agents are to start afresh."""
@@ -99,17 +117,21 @@ class TrialProblem:
         """The record of trials is the outcome."""
 
     def state(self) -> dict[str, Any]:
-        shared = {"seen": sorted(self.seen), "best": self.best, "idle": self.idle}
+        table = np.array([[number, *rest] for number, rest in self.seen.items()])
+        shared = {"seen": table, "idle": self.idle}
         return {"shared": shared | {"seconds": time.monotonic() - self._origin}}
 
     def restore(self, state: dict[str, Any]) -> None:
         shared = state["shared"]
-        self.seen, self.best, self.idle = set(shared["seen"]), shared["best"], shared["idle"]
+        self.seen, self.idle = {int(row[0]): row[1:] for row in shared["seen"]}, shared["idle"]
         self._origin, self.stopped_by = time.monotonic() - shared["seconds"], None
 
     def release(self) -> None:
         for worker in range(self._workers):
             self._bench(worker, "stop")
+
+    def _key(self, row: np.ndarray) -> Key:
+        return tuple(self.space.decode(row.tolist()).items())
 
     def _run(self, keys: list[Key]) -> None:
         """Hand each trial to the next free actor. Numbers follow the keys' order, not the clock."""
@@ -142,6 +164,18 @@ class TrialProblem:
         elif budget.seconds and time.monotonic() - self._origin >= budget.seconds:
             self.stopped_by = "seconds"
         return not self.stopped_by
+
+
+class GuidedShard(Shard):
+    """Moves each row to where the guide nudges it before it is scored."""
+
+    problem: TrialProblem
+
+    def score(self, parts: list[tuple[str, np.ndarray]]) -> Tensor:
+        for slot, agents in parts:
+            rows = np.nan_to_num(self.dump(slot, agents)).clip(-1, 1)
+            self.load(slot, agents, self.problem.nudge(rows, self.tables.seed))
+        return super().score(parts)
 
 
 class TrialCourse(FunctionCourse):
@@ -179,9 +213,10 @@ class _Rules(Coordinator):
 class TrialDriver(Driver):
     """The job's problem is a `Bench`. A lost team costs only the trials that were running."""
 
-    def __init__(self, problem: TrialProblem, gpu_share: float, *driver: Any) -> None:
+    def __init__(self, problem: TrialProblem, settings: TrialSettings, *driver: Any) -> None:
         super().__init__(*driver)
-        self.problem, self.gpu_share = problem, gpu_share
+        self.problem, self.gpu_share = problem, settings.trial_gpus or 1
+        self.shard = GuidedShard if settings.guided else Shard
         callbacks = [*self.job.callbacks, lambda _: problem.stopped_by]
         self.job = replace(self.job, callbacks=callbacks)
 
@@ -200,11 +235,11 @@ class TrialDriver(Driver):
 
     def _lead(self, team: AnyTeam, workers: int, grown: Callable[[], bool]) -> Ending | None:
         self.problem.use(team, workers)
-        cargo = replace(self.job.cargo, problem=lambda seat: self.problem)
+        shard = self.shard(self.problem, self.job.search.seed, exact=False)
         seats = [Seat(threads=torch.get_num_threads())]
         leader = partial(_Rules, copy.deepcopy(self.job.search))
         try:
-            with LocalTeam(seats, cargo, make_shard, leader) as rules:
+            with LocalTeam(seats, None, lambda *_: shard, leader) as rules:
                 ending = super()._lead(rules, 1, grown)
         finally:
             with suppress(RunError):  # the processes of a lost actor have ended with it

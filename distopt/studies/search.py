@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import os
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -12,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from distopt.api.config import OBJECT, _plain, check_stored
+from distopt.api.config import OBJECT, check_stored, plain, plain_settings
 from distopt.api.settings import HARDWARE, LIMITS
-from distopt.data import DATA_NAMES, Data, load_data
+from distopt.data import Data, load_data
 from distopt.driver.job import Job
 from distopt.driver.loop import Ending
 from distopt.driver.signals import Signals
@@ -151,7 +150,7 @@ class _Study:
             problem = TrialProblem(self.space, self.trials, job.search.budget, signals, self._note)
             driver = job, folder, log, self.progress, signals, self._begin
             try:
-                ending = TrialDriver(problem, settings.trial_gpus or 1, *driver).run()
+                ending = TrialDriver(problem, settings, *driver).run()
             except RunError:
                 self._refuse_failure()
                 raise
@@ -196,13 +195,8 @@ class _Study:
 
     def _config(self) -> dict[str, Any]:
         unsaved = _UNSAVED if self.data else _UNSAVED + DATA
-        config = {name: _plain(value) for name, value in self.settings if name not in unsaved}
-        config["space"] = _plain(self.space.tables())
+        config = plain_settings(self.settings, unsaved) | {"space": plain(self.space.tables())}
         if self.data:  # with what `load` and `evaluate` read
-            for name in ("data", "val", "test"):
-                path = config[name]
-                if isinstance(path, str) and path not in DATA_NAMES and os.path.exists(path):
-                    config[name] = os.path.abspath(path)
             schema = self.data.schema
             config["schema"], config["loss"] = schema.model_dump(), cnn.LOSSES[schema.task]
             config["fingerprint"] = self.data.fingerprint

@@ -28,6 +28,9 @@ class TrialSettings(SearchSettings):
     """Stop after this many trials; repeats do not count. With no other limit, 40."""
     maximize: bool = False
     """Whether a higher value of the objective is better."""
+    guided: bool | None = None
+    """Nudge each new point toward those that have done well. By default, unless `algorithm` is
+    given."""
     trial_seconds: float | None = Field(None, gt=0)
     """A trial that takes longer is killed."""
     trial_cpus: int = Field(1, ge=1, le=4096)
@@ -74,6 +77,8 @@ class TrialSettings(SearchSettings):
             "algorithm": type(given)(**STEPS | own).on("function"),
             "population": self.size(max(POPULATION, given.smallest)),
         }
+        if self.guided is None:
+            update["guided"] = "algorithm" not in self.model_fields_set
         if not (self.generations or self.evaluations or self.seconds):
             update["evaluations"] = DEFAULT_TRIALS
         return self.model_copy(update=update)

@@ -27,6 +27,17 @@ def test_a_numpy_function_and_a_target():
     assert found.stopped_by == "target" and found.loss <= 0.01
 
 
+def test_a_function_that_stops_answering_still_gives_its_best_point():
+    calls = []
+
+    def fading(x):
+        calls.append(bowl(x))
+        return calls[-1] if len(calls) < 3 else calls[-1] * torch.nan
+
+    found = distopt.minimize(fading, BOX, algorithm="es", generations=10)
+    assert found.loss == torch.cat(calls[:2]).min()
+
+
 def test_on_actors(cluster):
     settings = {"algorithm": "ga", "generations": 20, "evaluator": "loop"}
     here, there = (distopt.minimize(bowl, BOX, actors=actors, **settings) for actors in (0, 2))

@@ -106,6 +106,23 @@ def test_a_layer_that_reshapes_its_own_input():
     assert fit(model).val_loss < loss_on(model)
 
 
+class Viewing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(1, 4, 3), nn.Linear(144, 3)
+
+    def forward(self, x):
+        return self.head(self.conv(x).view(len(x), -1))
+
+
+@pytest.mark.parametrize("evaluator", ["auto", "loop"])
+def test_view_after_a_convolution_of_grey_images_that_came_channels_last(evaluator):
+    pixels = (40 * TRAIN[0] + 128).clamp(0, 255).byte().numpy().transpose(0, 2, 3, 1)
+    model, data = seeded(Viewing), (pixels, TRAIN[1])
+    result = fit(model, data, val=data, evaluator=evaluator, refiner=REFINER)
+    assert result.val_loss < result.history[0]["validation"]["loss"]
+
+
 def test_dropout_is_off_while_scoring():
     with_dropout = nn.Sequential(*tiny_cnn(), nn.Dropout(0.9))
     assert same_weights(fit(with_dropout).model, fit().model)

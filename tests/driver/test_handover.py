@@ -20,7 +20,8 @@ def test_the_refiner_starts_from_the_best_agent_with_its_buffers():
 
     whole = len(TRAIN[1])
     refiner = distopt.Refiner(Witness, when=6, steps=1, batch_size=whole)
-    result = fit(model, layers="all", batch_size=whole, refiner=refiner, generations=6)
+    settings = {"algorithm": distopt.PSO(blend=0), "layers": "all", "batch_size": whole}
+    result = fit(model, refiner=refiner, generations=6, **settings)
     [(weights, loss)], donor = given, copy.deepcopy(model).eval()
     vector_to_parameters(weights, donor.parameters())
     best = pytest.approx(result.history[-1]["best"], abs=1e-5)
