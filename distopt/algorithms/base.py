@@ -1,5 +1,6 @@
 """What every search algorithm is made of."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
@@ -119,6 +120,8 @@ class Algorithm(Options):
         """These settings, with the terrain's defaults for those that the user left alone."""
         defaults: dict[str, Any] = {}
         for base in reversed(type(self).__mro__):
+            for name in inspect.get_annotations(base):  # a field declared again has its own default
+                defaults.pop(name, None)
             defaults |= vars(base).get("tuned", {}).get(terrain, {})
         return type(self)(
             **defaults | {name: getattr(self, name) for name in self.model_fields_set}

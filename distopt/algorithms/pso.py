@@ -23,7 +23,7 @@ class PSO(Swarm):
     paper = "Kennedy 2010, Particle swarm optimization"
     home = "best"
     tuned = {
-        "whole": {"inertia": 0.5, "c1": 0.5, "c2": 1.0, "turbulence": 1.0},
+        "whole": {"inertia": 0.5, "c1": 0.5, "c2": 1.0, "turbulence": 1.0, "blend": 0.0},
         "blocks": {"inertia": 0.5, "c1": 1.0, "c2": 0.3, "turbulence": 1.0}
         | {"scouts": 0.02, "inherit": 2.5},
     }

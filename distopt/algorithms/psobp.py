@@ -24,7 +24,7 @@ class PSOBP(PSO):
     layers = "all"
     refiner = "sgd"
     populations = {"function": 32, "whole": 16, "blocks": 128}
-    tuned = {"whole": {"step": 0.1, "blend": 0.0}}
+    tuned = {"whole": {"step": 0.1}}
 
     final_inertia: float | None = Field(0.3, ge=0, le=2)
     """Where the straight part of the inertia's curve ends."""

@@ -26,6 +26,7 @@ _BASE_RATE_EXAMPLES = 2048
 def load_model_and_data(settings: Settings, schema: Schema | None) -> tuple[nn.Module, Data]:
     """A built-in model sizes itself to the data; the user's own says how many classes there are."""
     task: Task | None = None
+    name = ""
     if settings.loss is not None:  # resolved first, so that a misspelt name is not kept waiting
         name = resolve_objective(settings.loss, settings.maximize, settings.costs).name
         task = "classification" if name in _CLASS_LOSSES else None
@@ -56,6 +57,7 @@ def load_model_and_data(settings: Settings, schema: Schema | None) -> tuple[nn.M
         label=settings.label,
         outputs=None if own is None else width,
         task=task,
+        errors=name.endswith("-error"),
         image_shape=settings.image_shape,
     )
     module = build_model(settings.model, data.schema, settings.seed) if own is None else own

@@ -54,18 +54,25 @@ def is_numbered(names: Sequence[str]) -> bool:
     return all(_INTEGER.fullmatch(name) for name in names)
 
 
-def infer_task(labels: np.ndarray, outputs: int | None) -> Task:
-    """Text and whole numbers are classes, unless the model has a single output."""
+def infer_task(labels: np.ndarray, outputs: int | None, errors: bool, images: bool) -> Task:
+    """Text and whole numbers are classes, unless the model has a single output.
+
+    A model without a width yet gets one output if the loss measures `errors`, except for a few
+    labels of images, which the surveys compare one-hot.
+    """
     labels = _tidy(labels)
     if labels.dtype.kind == "U":
         return "classification"
     if outputs == 1 or not _could_be_classes(labels):
         return "regression"
     distinct = len(np.unique(labels))
-    if outputs is None and distinct > max(100, len(labels) / 2):
+    many = distinct > max(100, len(labels) / 2)
+    if outputs is None and errors and (many or not images):
+        return "regression"
+    if outputs is None and many:
         raise InputError(
             f"The {len(labels)} targets are whole numbers with {distinct} different values: too "
-            "many for classes. If they are quantities, set loss='mse'."
+            "many for classes. If they are quantities, set loss=squared-error."
         )
     return "classification"
 

@@ -42,13 +42,15 @@ def load_data(
     label: str | None = None,
     outputs: Outputs = None,
     task: Task | None = None,
+    errors: bool = False,
     image_shape: tuple[int, int, int] | None = None,
 ) -> Data:
     """Read and check the data. Without `val`, a seeded share of `data` is held out.
 
     `schema` imposes an earlier run's classes and preprocessing. `label` names a table's label
     column or a dict's label key. `outputs` is the model's width, or finds it from a batch whose
-    targets are zeros. `task` settles whether whole numbers are classes or quantities.
+    targets are zeros. `task` settles whether whole numbers are classes or quantities, and
+    `errors` says that the loss suits quantities.
     `image_shape` is the channels, height and width to which image files are brought.
     """
     labelled = labelled and (schema.task if schema else task) != "unlabelled"
@@ -59,7 +61,7 @@ def load_data(
     request = replace(request, schema=described, label=examples.label or request.label)
     val_examples = _read_split(val, examples.val, request)
     if schema is None and labelled:
-        described = _describe_targets(described, examples, val_examples, outputs, task)
+        described = _describe_targets(described, examples, val_examples, outputs, task, errors)
 
     train = to_source(examples, described)
     fingerprint = _fingerprint(examples, train)
@@ -109,14 +111,20 @@ def _describe_inputs(examples: Examples, request: Request, split_seed: int | Non
 
 
 def _describe_targets(
-    schema: Schema, train: Examples, val: Examples | None, outputs: Outputs, task: Task | None
+    schema: Schema,
+    train: Examples,
+    val: Examples | None,
+    outputs: Outputs,
+    task: Task | None,
+    errors: bool,
 ) -> Schema:
     assert train.labels is not None
     if callable(outputs):
         outputs = outputs(
             to_batch(replace(take_rows(train, slice(8)), columns=train.columns), schema)
         )
-    if (task or infer_task(train.labels, outputs)) == "regression":
+    images = len(schema.input_shape or ()) == 3
+    if (task or infer_task(train.labels, outputs, errors, images)) == "regression":
         width = train.labels.size // len(train.labels)
         return schema.model_copy(update={"task": "regression", "outputs": width})
     label_sets = [train.labels]

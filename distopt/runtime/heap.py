@@ -13,6 +13,7 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_MMAP_THRESHOLD, 64 << 20)
-        mallopt(_TRIM_THRESHOLD, 256 << 20)
+        if not mallopt(_MMAP_THRESHOLD, 256 << 20):
+            mallopt(_MMAP_THRESHOLD, 32 << 20)  # the most that glibc took before 2.35
+        mallopt(_TRIM_THRESHOLD, 512 << 20)
         mallopt(_TOP_PAD, 64 << 20)  # a thread's arena is trimmed by this, not by the threshold

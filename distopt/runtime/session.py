@@ -123,13 +123,15 @@ def _knock(address: str) -> None:
 def _private() -> Iterator[None]:
     variables: dict[str, str | None] = dict.fromkeys(FOREIGN)
     variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    # Actors compute outside the main thread, whose arena alone can keep large freed blocks.
+    inherited = {"MALLOC_ARENA_MAX": "1", **os.environ, **variables}
     torch = sys.modules.get("torch")
     gpus = 0 if torch and not torch.backends.cuda.is_built() else None
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(
             [sys.executable, "-P", Path(__file__).with_name("keeper.py"), json.dumps(gpus)],
-            env={k: v for k, v in {**os.environ, **variables}.items() if v is not None},
+            env={k: v for k, v in inherited.items() if v is not None},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,

@@ -136,3 +136,12 @@ def test_roulette_follows_fitness_and_skips_the_lost(lift):
 def test_functions_at_their_lowest_point_and_at_one_two(name, lowest, value):
     points = np.array([[lowest, lowest], [1.0, 2.0]])
     assert getattr(functions, name)(points).tolist() == approx([0, value])
+
+
+@pytest.mark.parametrize("terrain", ["function", "whole", "blocks"])
+def test_a_field_that_is_declared_again_keeps_its_new_default(terrain):
+    class Timid(distopt.GA):
+        step: float = 0.001
+
+    assert Timid().on(terrain).step == 0.001
+    assert distopt.Memetic().on(terrain).blend == 0.75

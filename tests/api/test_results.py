@@ -184,6 +184,16 @@ def test_a_refiner_that_diverges_loses_nothing():
     assert result.val_loss < loss_on(tiny_cnn())
 
 
+def test_whole_numbers_are_quantities_where_the_loss_says_so():
+    inputs = TRAIN[0].flatten(1)
+    prices = inputs, (1000 * inputs[:, 0]).long()
+    with pytest.raises(distopt.InputError, match="loss=squared-error"):
+        fit("mlp", prices, val=None)
+    for data, outputs in ((prices, 1), ((inputs, TRAIN[1]), 1), (TRAIN, 3)):
+        model = fit("mlp", data, val=None, loss="squared-error", generations=1).model
+        assert model(data[0]).shape == (240, outputs)
+
+
 def test_regression_on_targets_far_from_zero():
     inputs = TRAIN[0].flatten(1)[:, :4]
     targets = 1000 + 50 * inputs[:, :1]

@@ -20,8 +20,7 @@ def test_the_refiner_starts_from_the_best_agent_with_its_buffers():
 
     whole = len(TRAIN[1])
     refiner = distopt.Refiner(Witness, when=6, steps=1, batch_size=whole)
-    settings = {"algorithm": distopt.PSO(blend=0), "layers": "all", "batch_size": whole}
-    result = fit(model, refiner=refiner, generations=6, **settings)
+    result = fit(model, layers="all", batch_size=whole, refiner=refiner, generations=6)
     [(weights, loss)], donor = given, copy.deepcopy(model).eval()
     vector_to_parameters(weights, donor.parameters())
     best = pytest.approx(result.history[-1]["best"], abs=1e-5)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,7 @@ class Replica:
 
     def __init__(self, module: nn.Module, untrained: list[str], device: torch.device) -> None:
         self.module = copy.deepcopy(module).to(device).to(memory_format=torch.contiguous_format)
-        self.norms = [self.module.get_submodule(name) for name in untrained]
+        self.norms: list[Any] = [self.module.get_submodule(name) for name in untrained]
         self.parameters: dict[str, Tensor] = {
             name: p for name, p in self.module.named_parameters() if p.requires_grad
         }
