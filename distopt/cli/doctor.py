@@ -146,10 +146,10 @@ def _text(values: dict[str, Any]) -> str:
         )
     versions = ", ".join(f"{name} {version}" for name, version in values["versions"].items())
     lines = [f"{values['cluster']}. The driver has {versions}.", "", table(nodes), ""]
+    agent, actor, data = (show_bytes(request[f"{it}_bytes"]) for it in ("agent", "actor", "node"))
     lines.append(
-        f"The run: {values['algorithm']} with {request['population']} agents of "
-        f"{show_bytes(request['agent_bytes'])} each, {show_bytes(request['actor_bytes'])} an actor for the "
-        f"model, and {show_bytes(request['node_bytes'])} a node for the data."
+        f"The run: {values['algorithm']} with {request['population']} agents of {agent} each, "
+        f"{actor} an actor for the model, and {data} a node for the data."
     )
     if values["placement"]:
         rows = [["Node", "Actors", "Agents each", "Threads each", "GPUs", "Memory", "On a GPU"]]

@@ -22,6 +22,7 @@ REVIEW_PACE = 40
 """The work between validations, as a multiple of one."""
 FRAME_PACE = 12
 """The work on a layer between measurements of its frame, as a multiple of one."""
+LONGEST_TURN = 6
 LARGEST_ZOOM = 16.0
 LEAST_CALM = 1 / 32
 SHARED_PASS = 4
@@ -47,6 +48,9 @@ class NetworkCourse:
         # The refiner itself may hold the user's code, which the coordinator has no use for.
         fields = {"when", "patience", "tolerance"}
         self.handing = task.refiner and task.refiner.model_dump(include=fields)
+        self.usual_steps = None
+        if task.refiner and not task.refiner.steps:
+            self.usual_steps = task.refiner.recipe().steps
         self.size = task.data.train.size or 1 << 62
         batch = task.refiner and (task.refiner.batch_size or task.refiner.recipe().batch_size)
         self.gradient_batch = min(batch or self.size, self.size)
@@ -64,6 +68,7 @@ class NetworkCourse:
             "evaluations": 0,
             "probe": None,  # generation and loss
             "handed": 0,  # the generation of the last hand-over
+            "turn": 1,  # lengthens the refiner's turns while the search gains nothing between them
             "zoom": 1.0,  # lengthens steps
             "calm": 1.0,  # shortens what is inherited
             "misses": 0,  # validations in a row that found no better model
@@ -227,7 +232,7 @@ class NetworkCourse:
             due = pause and self._stagnates(pop, algorithm, report.generation)
         else:
             due = report.generation % when == 0
-        return Turn() if due else None
+        return Turn(self.usual_steps and self.usual_steps * self.memory["turn"]) if due else None
 
     def _stagnates(self, pop: Population, algorithm: Algorithm, generation: int) -> bool:
         assert self.handing
@@ -239,7 +244,10 @@ class NetworkCourse:
         new = pop.ask("probe", **self._candidate(pop, algorithm))
         self.memory["probe"] = generation, new
         gain = signed(old, self.maximize) - signed(new, self.maximize)
-        return not gain > self.handing["tolerance"] * abs(old)
+        stagnant = not gain > self.handing["tolerance"] * abs(old)
+        futile = stagnant and then and then == self.memory["handed"]
+        self.memory["turn"] = min(2 * self.memory["turn"], LONGEST_TURN) if futile else 1
+        return stagnant
 
     def _refine(
         self, pop: Population, algorithm: Algorithm, report: Report, turn: Turn, budget: Budget

@@ -20,7 +20,8 @@ class Refiner(Options):
     lr: float | None = Field(None, gt=0)
     """The learning rate. Each named optimiser has a default; a factory keeps its own."""
     steps: int | None = Field(None, ge=1)
-    """Gradient steps in one turn, or in a round of `pbt` or `memetic`."""
+    """Gradient steps in one turn, or in a round of `pbt` or `memetic`. Unless it is given, turns
+    grow while the search stagnates between them."""
     when: Literal["stagnation", "end"] | Annotated[int, Field(ge=1)] = "stagnation"
     """When the search stagnates, at the end, or every this many generations. Under a budget of
     `seconds` or `examples`, the end is its second half."""

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -80,7 +81,8 @@ def _open(address: str | None) -> _Shared:
         target = address or os.environ.get("RAY_ADDRESS") or "local"
         theirs = "ray" in sys.modules and sys.modules["ray"].is_initialized()
         if not theirs:
-            cleanup.enter_context(_private() if target == "local" else _joined(target))
+            with _without_widget_advice():
+                cleanup.enter_context(_private() if target == "local" else _joined(target))
         from distopt.runtime.cluster import Cluster
 
         cluster = Cluster(
@@ -88,6 +90,15 @@ def _open(address: str | None) -> _Shared:
         )
         cleanup.callback(cluster.close)
         return _Shared(cluster, cleanup=cleanup.pop_all())
+
+
+@contextmanager
+def _without_widget_advice() -> Iterator[None]:
+    """In a notebook, Ray and its progress bars ask for ipywidgets, which no run uses."""
+    widgets = logging.getLogger("ray.widgets.util")
+    with mock.patch.object(widgets, "disabled", True), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")
+        yield
 
 
 @contextmanager

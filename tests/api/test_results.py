@@ -179,6 +179,13 @@ def test_stagnation_hands_over_and_the_agents_follow_the_result():
     assert "handover" in lines[2] and lines[3]["worst"] < lines[2]["best"] / 2
 
 
+@pytest.mark.parametrize(("steps", "turns"), [(None, [5, 10, 20, 30, 30]), (3, [3] * 5)])
+def test_turns_grow_while_the_search_stagnates_unless_their_steps_are_given(steps, turns):
+    refiner = distopt.Refiner("gd", steps=steps, patience=3, tolerance=1)
+    result = fit(refiner=refiner, generations=15)
+    assert [line["handover"]["steps"] for line in result.history if "handover" in line] == turns
+
+
 def test_a_refiner_that_diverges_loses_nothing():
     result = fit(refiner=distopt.Refiner("sgd", lr=1e30, when=4, steps=5))
     assert result.val_loss < loss_on(tiny_cnn())
