@@ -99,7 +99,7 @@ def plot(ours, peers):
         seconds, accuracies = zip(*(point for point in points if point[0] >= 0.3), strict=True)
         axes.plot(seconds, accuracies, label=label, linewidth=1.6, **style)
 
-    figure = Figure((10, 4), dpi=110, layout="constrained")
+    figure = Figure((11, 4), dpi=110, layout="constrained")
     left, right = figure.subplots(1, 2)
     for words in [*FIVE, "algorithm=es"]:
         draw(left, ours[f"{words} seconds=60"]["0"]["curve"], f"distopt {words.split('=')[1]}")
@@ -119,6 +119,7 @@ def plot(ours, peers):
         axes.xaxis.set_major_formatter(ScalarFormatter())
         axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
         axes.grid(alpha=0.25)
-        axes.legend(fontsize=8, loc="lower right")
+    figure.legend(*left.get_legend_handles_labels(), loc="outside left center", fontsize=8)
+    right.legend(fontsize=8, loc="lower right")
     PICTURE.parent.mkdir(exist_ok=True)
     figure.savefig(PICTURE)

@@ -15,6 +15,7 @@ from speed.work import Work
 
 MODELS = ("cnn-small", "lenet5", "vgg-small", "resnet18", *NETWORKS)
 SLOW = ("vgg-small", "resnet18")
+"""They get few agents by default, which is harder on distopt: it has a cost for each generation."""
 POPULATION, SLOW_POPULATION = 64, 8
 CHUNK, COMPILED_CHUNK = 4, 2
 """Candidates in one vmap on a CPU. On cnn-small and one core, EvoX scored 60, 64 and 68 a second
