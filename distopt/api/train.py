@@ -24,7 +24,7 @@ _CHANGEABLE = {*LIMITS, *HARDWARE, "population", "data", "val", "test"}
 def fit(model: Any, data: Any, **settings: Any) -> Result:
     """Train `model` on `data` with a population of agents. The object passed in is not changed.
 
-    The settings are listed in docs/settings.md and by `distopt train --help`. On Ctrl-C or SIGTERM
+    The settings are listed in docs/settings.md and by `distopt settings`. On Ctrl-C or SIGTERM
     the run is saved, and then `KeyboardInterrupt` or `SystemExit` is raised.
     """
     checked = Settings(model=model, data=data, **settings)
