@@ -35,6 +35,11 @@ def wide():
     )  # fmt: skip
 
 
+def sequences():
+    stem = nn.Flatten(1, 2), nn.Conv1d(36, 6, 3), nn.GroupNorm(3, 6), nn.Tanh(), nn.MaxPool1d(3, 2)
+    return nn.Sequential(*stem, nn.Flatten(), nn.Linear(24, 4))
+
+
 class Skips(nn.Module):
     def __init__(self):
         super().__init__()
@@ -97,6 +102,7 @@ FUSED = {
     plain: "tiled",
     pretrained: "tiled",
     wide: "tiled",
+    sequences: "tiled",
     Skips: "tiled",
     Signs: "tiled",
     normed: "whole-batch",

@@ -195,6 +195,32 @@ def batch_norm(
     return _unfold(normalise(_fold(data), *(_each(value, count) for value in settings)), count)
 
 
+def group_norm(
+    input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Any:
+    if not isinstance(input, Stack):
+        return NotImplemented
+    count = len(input.data)
+    weight, bias = _each(weight, count), _each(bias, count)
+    return _unfold(F.group_norm(_fold(input.data), count * num_groups, weight, bias, eps), count)
+
+
+def max_pool1d(
+    input: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    **named: Any,
+) -> Any:
+    sizes = (kernel_size, stride or kernel_size, padding, dilation)
+    if not isinstance(input, Stack) or not all(isinstance(size, int) for size in sizes):
+        return NotImplemented
+    rows = Stack(input.data.unsqueeze(-2))
+    pooled = max_pool2d(rows, (1, sizes[0]), (1, sizes[1]), (0, padding), (1, dilation), **named)
+    return pooled if pooled is NotImplemented else Stack(pooled.data.squeeze(-2))
+
+
 def reshape(input: Any, *shape: Any, **named: Any) -> Any:
     if not isinstance(input, Stack):
         return NotImplemented
@@ -232,7 +258,9 @@ _RULES: dict[Any, Callable[..., Any]] = {
     F.linear: linear,
     F.max_pool2d: max_pool2d,
     torch.max_pool2d: max_pool2d,
+    F.max_pool1d: max_pool1d,
     F.batch_norm: batch_norm,
+    F.group_norm: group_norm,
     Tensor.reshape: reshape,
     torch.reshape: reshape,
     Tensor.flatten: flatten,
