@@ -26,6 +26,7 @@ import numpy as np
 import record
 import torch
 import torch.nn.functional as F
+from speed.harness import keep_freed_memory
 
 import distopt
 from distopt.data import load_data
@@ -161,6 +162,8 @@ CONTENDERS = {
 
 
 def start_ray(name, cores, stack):
+    if name in ("tune", "adam-grid"):
+        keep_freed_memory()  # as distopt's actors do
     if name == "tune":
         if [interface for _, interface in socket.if_nameindex()] != ["lo"]:
             raise SystemExit("Run `tune` in a network namespace that has only loopback.")
