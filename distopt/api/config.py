@@ -34,8 +34,8 @@ def plain_settings(settings: Options, unsaved: tuple[str, ...] = _UNSAVED) -> di
 def to_config(settings: Settings, task: NetworkTask) -> dict[str, Any]:
     """The settings, and what a resumed run must find again."""
     config = plain_settings(settings)
-    shapes = [(name, p.shape, p.requires_grad) for name, p in task.module.named_parameters()]
-    architecture = f"{zlib.crc32(repr([(n, list(s), g) for n, s, g in shapes]).encode()):08x}"
+    shapes = [(name, list(p.shape), p.requires_grad) for name, p in task.module.named_parameters()]
+    architecture = f"{zlib.crc32(repr(shapes).encode()):08x}"
     return config | {
         "schema": task.data.schema.model_dump(mode="json"),
         "architecture": architecture,

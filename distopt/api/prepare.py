@@ -169,7 +169,7 @@ def _job(settings: Settings, task: NetworkTask, looped: bool) -> Job:
         gpus=settings.gpus,
         useful_cores=max(1, int(cores)),
         threads=1 if exact else None,
-        actor_bytes=host_bytes(task.module, task.refiner is not None),
+        actor_bytes=_actor_bytes(task.module, task.refiner is not None),
         agent_bytes=4 * widest * settings.algorithm.slots,
         node_bytes=task.data.train.nbytes + task.data.val.nbytes,
     )
@@ -185,7 +185,7 @@ def _job(settings: Settings, task: NetworkTask, looped: bool) -> Job:
     )
 
 
-def host_bytes(module: nn.Module, refined: bool) -> int:
+def _actor_bytes(module: nn.Module, refined: bool) -> int:
     """Replicas, the best and the average, a tile of candidates, and an optimiser's state."""
     weights = sum(p.numel() * p.element_size() for p in module.parameters())
     return weights * (16 if refined else 12) + 100_000_000
@@ -196,7 +196,7 @@ def check_this_machine(request: Request) -> None:
         raise InputError('The run asks for a GPU, and this machine has 0. device="cpu" needs none.')
     on_gpu = request.device != "cpu" and request.gpus != 0 and torch.cuda.is_available()
     free = torch.cuda.mem_get_info()[0] if on_gpu else psutil.virtual_memory().available
-    need = request.actor_bytes + request.population * request.agent_bytes
+    need = request.device_bytes(1)
     if need > free:
         raise InputError(
             f"Not enough memory: {request.population} agents need {need / 1e9:.1f} GB, and "

@@ -50,6 +50,10 @@ class Request:
     node_bytes: int = 0
     """What a node holds once for all its actors: the data."""
 
+    def device_bytes(self, actors: int) -> int:
+        """What the fullest of this many actors keeps on its device: the model and its agents."""
+        return self.actor_bytes + math.ceil(self.population / actors) * self.agent_bytes
+
     def most_actors(self, devices: int) -> int:
         """How many actors to start on this many cores or GPUs, if memory allows."""
         if self.actors == "per-agent":
@@ -167,8 +171,7 @@ def show_bytes(count: int) -> str:
 
 def host_bytes(request: Request, count: int, cuda: bool) -> int:
     """Host memory of the fullest of `count` actors. Agents on a GPU take none of it."""
-    agents = 0 if cuda else math.ceil(request.population / count)
-    return PROCESS_BYTES + request.actor_bytes + agents * request.agent_bytes
+    return PROCESS_BYTES + (request.actor_bytes if cuda else request.device_bytes(count))
 
 
 def _deal(count: int, devices: dict[Node, int], room: dict[Node, int]) -> list[Node]:
@@ -185,7 +188,7 @@ def _seats(
     homes: list[Node], devices: dict[Node, int], request: Request, cuda: bool
 ) -> list[NodeSeat]:
     seats: list[NodeSeat] = []
-    each = request.actor_bytes + math.ceil(request.population / len(homes)) * request.agent_bytes
+    each = request.device_bytes(len(homes))
     for node, count in Counter(homes).items():
         threads = int(node.free_cpus) // count
         if cuda:
