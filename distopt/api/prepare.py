@@ -1,7 +1,6 @@
 """From settings to a checked job. Every mistake that can be found without Ray is found here."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from statistics import harmonic_mean
@@ -13,8 +12,9 @@ from torch import nn
 
 from distopt.algorithms.base import Terrain
 from distopt.api.inputs import load_model_and_data, trial_outputs
+from distopt.api.objectives import choose_objectives
 from distopt.api.settings import DEFAULT_SECONDS, LIMITS, Settings
-from distopt.data import Batch, Data, Schema
+from distopt.data import Batch, Schema
 from distopt.data.arrays import ArraySource
 from distopt.driver.job import Job
 from distopt.engine.coordinator import Search
@@ -28,11 +28,9 @@ from distopt.problems.network.layers import Layer, survey
 from distopt.problems.network.problem import NetworkProblem
 from distopt.problems.network.replica import Replica, untrained_norms
 from distopt.problems.network.task import NetworkTask
-from distopt.problems.objectives import Objective, resolve_objective
 from distopt.refine.settings import Refiner
 from distopt.runtime.placement import Request
 
-LOSSES = {"classification": "cross-entropy", "regression": "squared-error", "unlabelled": "mean"}
 PLAIN_BATCH = 256
 """Examples in a batch where each candidate costs a whole forward pass."""
 ACTOR_COST = 1e8
@@ -57,9 +55,10 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
     outputs = trial_outputs(module, batch)  # this also gives lazy modules their weights
     norms = untrained_norms(module)
     replica = Replica(module, norms, torch.device("cpu"))
-    loss = LOSSES[data.schema.task] if settings.loss is None else settings.loss
-    objective = resolve_objective(loss, settings.maximize, settings.costs)
-    objective = objective.checked(outputs, batch.targets)
+    refiner = settings.refiner
+    if refiner is None and settings.algorithm.refiner:
+        refiner = Refiner(settings.algorithm.refiner)
+    objectives = choose_objectives(settings, refiner, data, outputs, batch)
 
     layers = settings.layers or settings.algorithm.layers
     terrain: Terrain = "whole" if layers == "all" else "blocks"
@@ -79,13 +78,12 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
     if terrain == "whole":
         stops = [Stop(everything, Cut(everything.size), network.forward_cost, size or 0)]
 
-    refiner = settings.refiner or (Refiner(algorithm.refiner) if algorithm.refiner else None)
     task = NetworkTask(
         module=module,
         untrained_norms=norms,
         data=data,
-        objective=objective,
-        metrics=_metrics(settings, data, outputs, batch),
+        objective=objectives.loss,
+        metrics=objectives.metrics,
         weight_decay=settings.weight_decay,
         stops=stops,
         whole=terrain == "whole",
@@ -96,14 +94,14 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
         bfloat16=settings.precision == "bfloat16",
         seed=settings.seed,
         refiner=refiner,
-        refiner_objective=_smooth(refiner, objective, outputs, batch) if refiner else objective,
+        refiner_objective=objectives.refiner,
         refined=tuple(replica.parameters if algorithm.refiner else everything.sizes),
     )
     filled: dict[str, Any] = {
         "algorithm": algorithm,
         "population": settings.size(algorithm.populations[terrain]),
-        "loss": loss,
-        "maximize": objective.maximize,
+        "loss": objectives.spec,
+        "maximize": objectives.loss.maximize,
         "layers": layers,
         "refiner": refiner,
     }
@@ -121,35 +119,6 @@ def _unfusable(replica: Replica, layer: Layer, batch: Batch) -> str:
     frame = Frame(1.0, spreads=spreads(layer, replica.parameters))
     block = frame.block(layer, Cut(layer.size), 0, 0, torch.device("cpu"))
     return fastest_way(Tapes(replica.module, replica.parameters), block, batch)[1]
-
-
-def _metrics(settings: Settings, data: Data, outputs: Any, batch: Batch) -> dict[str, Objective]:
-    given = settings.metrics or ()
-    if not isinstance(given, dict):
-        given = dict(enumerate([given] if isinstance(given, str) or callable(given) else given))
-    metrics = {}
-    if data.schema.task == "classification":
-        with suppress(InputError):  # the outputs may be no class scores, if the loss knows that
-            metrics["accuracy"] = resolve_objective("accuracy").checked(outputs, batch.targets)
-    for key, spec in given.items():
-        metric = resolve_objective(spec, costs=settings.costs).checked(outputs, batch.targets)
-        name = key if isinstance(key, str) else metric.name
-        if name == "loss" or (name in metrics and spec != "accuracy"):
-            raise InputError(f"Two figures are called {name!r}. Give metrics as a dict of names.")
-        metrics[name] = metric
-    return metrics
-
-
-def _smooth(refiner: Refiner, objective: Objective, outputs: Any, batch: Batch) -> Objective:
-    """The loss that the refiner descends."""
-    if refiner.loss is not None:
-        objective = resolve_objective(refiner.loss).checked(outputs, batch.targets)
-    if not objective.smooth:
-        raise InputError(
-            f"The loss {objective.name!r} has no gradient for the refiner. Give it one that has, "
-            "such as refiner.loss=cross-entropy, or leave the refiner out."
-        )
-    return objective
 
 
 def _job(settings: Settings, task: NetworkTask, looped: bool) -> Job:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distopt.api.prepare import LOSSES
+from distopt.api.objectives import LOSSES
 from distopt.data import Schema, Source
 from distopt.errors import InputError
 from distopt.models import build_model
