@@ -56,6 +56,8 @@ class Report:
     """How long each actor worked in this generation."""
     extra: dict[str, float] = field(default_factory=dict)
     """What the algorithm logs of itself, such as a temperature."""
+    notice: str | None = None
+    """What the user was told in this generation."""
 
 
 @dataclass

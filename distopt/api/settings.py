@@ -10,6 +10,7 @@ from distopt.algorithms import Algorithm, make_algorithm
 from distopt.engine.budget import Budget
 from distopt.errors import InputError
 from distopt.options import Options
+from distopt.problems.evaluate.loop import Precision
 from distopt.refine.settings import Refiner
 
 DEFAULT_SECONDS = 20.0
@@ -123,8 +124,9 @@ class Settings(SearchSettings):
     """`auto` takes GPUs where there are any."""
     gpus: int | None = Field(None, ge=0)
     """The most GPUs to take."""
-    precision: Literal["float32", "bfloat16"] = "float32"
-    """Of the candidates' forward passes."""
+    precision: Precision = "auto"
+    """Of the candidates' forward passes. `auto` is `float32`, but that a GPU's convolutions may
+    round to TF32, as in plain PyTorch. Validation and test are always in full float32."""
     out: str | Literal[False] | None = None
     """The run's folder or URL, which is never overwritten. By default a new one under `runs/`;
     False keeps nothing."""

@@ -101,9 +101,20 @@ def settings(as_json: Json = False) -> None:
 
 
 @app.command()
-def doctor(words: Words = None, as_json: Json = False) -> None:
-    """Show what a cluster offers, and the actors and memory that a run would get."""
-    _show(_command("doctor", "doctor")(words or []), as_json)
+def doctor(
+    words: Words = None,
+    as_json: Json = False,
+    test: Annotated[bool, typer.Option("--test", help="Check and time each device.")] = False,
+) -> None:
+    """Show what a cluster offers, and the actors and memory that a run would get.
+
+    With --test, each device also scores the run's model, and is checked against the CPU. Any
+    problem then ends the command with 1.
+    """
+    values, text = _command("doctor", "doctor")(words or [], test)
+    _show((values, text), as_json)
+    if test and values["problems"]:
+        raise typer.Exit(1)
 
 
 def main() -> None:

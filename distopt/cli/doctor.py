@@ -4,65 +4,133 @@ import math
 import os
 import socket
 from collections import Counter
-from dataclasses import asdict, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from distopt.api.prepare import check_this_machine, prepare
+from distopt import devices
+from distopt.api.prepare import Prepared, prepare
 from distopt.api.settings import Settings
 from distopt.cli.text import table
 from distopt.cli.words import read_words
 from distopt.errors import InputError
+from distopt.population.crew import Seat
+from distopt.problems.network.selftest import SelfTest
+from distopt.profiles import Kind
+from distopt.runtime.local import LocalTeam, check_memory, local_device, local_seat
 from distopt.runtime.placement import Node, Request, host_bytes, plan, show_bytes
 from distopt.runtime.session import open_cluster
 
+if TYPE_CHECKING:
+    from distopt.runtime.cluster import Cluster
+
+SAME = ("python", "ray", "torch", "torchvision", "numpy", "pydantic")
+"""These must have the driver's version. Of the rest, any will do."""
+
 Description = dict[str, Any]
-"""A host's `versions` by package, and its `gpus` as (name, bytes)."""
+"""A host's `versions` by package, and its working `gpus` as (name, bytes)."""
 
 
-def doctor(words: list[str]) -> tuple[Any, str]:
-    settings = Settings(**read_words(words))
-    # With actors=0, `prepare` would refuse a run that is too large, and here that is a finding.
-    prepared = prepare(settings.model_copy(update={"actors": settings.actors or 1}))
-    request = replace(prepared.job.request, actors=settings.actors)
-    if settings.actors == 0:
-        title, here = "This machine, without Ray", _describe_here()
-        nodes = [_this_machine(len(here["gpus"]))]
-        described: dict[str, Description | None] = {nodes[0].id: here}
+def doctor(words: list[str], test: bool = False) -> tuple[Any, str]:
+    prepared = prepare(Settings(**read_words(words)))
+    if prepared.settings.actors == 0:
+        values = _without_ray(prepared, test)
     else:
-        with open_cluster(settings.address) as cluster:
-            title = "A private local Ray" if cluster.private else f"Ray at {cluster.address}"
-            title += ", which may add nodes" if cluster.autoscaling else ""
-            nodes, described, here = cluster.nodes(), cluster.describe(), _describe_here()
-    values = {
-        "cluster": title,
-        "algorithm": prepared.settings.algorithm.title(),
-        "notices": prepared.notices,
-        **examine(nodes, described, here, request),
-    }
+        with open_cluster(prepared.settings.address) as cluster:
+            values = _on_cluster(prepared, cluster, test)
+    values |= {"algorithm": prepared.settings.algorithm.title(), "notices": prepared.notices}
+    values["problems"] += [
+        f"{it['device']} on {it['host']} fails the test: {it['fault']}."
+        for it in values["tests"]
+        if it["fault"]
+    ]
     return values, _text(values)
 
 
+def _without_ray(prepared: Prepared, test: bool) -> dict[str, Any]:
+    faults: list[str] = []
+    device: Kind = "cpu"
+    try:
+        device = local_device(prepared.job.request, faults.append)
+        prepared = prepared.with_sizing(prepared.sizing_for(device))
+        check_memory(prepared.job.request, device)
+    except InputError as error:
+        shortages = [str(error)]
+    else:
+        shortages = []
+    cards = [devices.check_gpu()] if device == "cuda" else []
+    here, node = _describe(_versions(), cards), _this_machine(len(cards))
+    values = examine([node], {node.id: here}, here["versions"], prepared.job.request)
+    tests = []
+    if test and not shortages:
+        seats = [local_seat(prepared.job.request)]
+        with LocalTeam(seats, _cargo(prepared), SelfTest, id) as team:  # type: ignore[arg-type]
+            tests = _verdicts(team, seats)
+    return values | {
+        "cluster": "This machine, without Ray",
+        "fits": not shortages,
+        "problems": faults + shortages,
+        "tests": tests,
+    }
+
+
+def _on_cluster(prepared: Prepared, cluster: "Cluster", test: bool) -> dict[str, Any]:
+    from distopt.runtime.team import Team
+
+    cluster.uses_gpus(Request(device="cuda"), lambda _: None)  # whatever the run wants of them
+    device: Kind = "cuda" if cluster.uses_gpus(prepared.job.request, lambda _: None) else "cpu"
+    prepared = prepared.with_sizing(prepared.sizing_for(device))
+    nodes, request = cluster.nodes(), prepared.job.request
+    described = {
+        node: versions and _describe(versions, cluster.gpus.cards.get(node, []))
+        for node, versions in cluster.versions().items()
+    }
+    values = examine(nodes, described, _versions(), request)
+    values["problems"] += cluster.gpus.faults
+    tests = []
+    if test and values["fits"]:
+        count = int(sum(it.free_gpus if device == "cuda" else it.free_cpus >= 1 for it in nodes))
+        everywhere = cluster.place(Request(count, count, device, hide_gpus=True), lenient=True)
+        with Team(cluster, everywhere, _cargo(prepared), SelfTest, id) as team:  # type: ignore[arg-type]
+            tests = _verdicts(team, everywhere.seats)
+    title = "A private local Ray" if cluster.private else f"Ray at {cluster.address}"
+    title += ", which may add nodes" if cluster.autoscaling else ""
+    return values | {"cluster": title, "tests": tests}
+
+
+def _cargo(prepared: Prepared) -> tuple[Any, int]:
+    return prepared.task, prepared.job.request.population
+
+
+def _verdicts(team: Any, seats: Sequence[Seat]) -> list[dict[str, Any]]:
+    return [
+        {"host": process.host, **asdict(team.call_worker(seat.index, "verdict"))}
+        for seat, process in zip(seats, team.pids.workers, strict=True)
+    ]
+
+
 def examine(
-    nodes: list[Node], described: dict[str, Description | None], here: Description, request: Request
+    nodes: list[Node],
+    described: dict[str, Description | None],
+    versions: dict[str, str | None],
+    request: Request,
 ) -> dict[str, Any]:
-    """The findings as JSON values. Memory is in bytes. `here` describes the driver."""
-    problems, cards = [], {}
+    """The findings as JSON values. Memory is in bytes. `versions` are the driver's."""
+    problems, answering = [], []
     for node in nodes:
         if description := described.get(node.id):
-            cards[node.id] = description["gpus"]
-            problems += _mismatches(node, description, here)
+            answering.append(node)
+            problems += _mismatches(node, description["versions"], versions)
         else:
             problems.append(f"{node.host} does not answer.")
     try:
-        placement = _place([node for node in nodes if node.id in cards], cards, request)
+        placement, shortages = _place(answering, request) if request.actors else [], []
     except InputError as error:
         placement, shortages = [], [str(error)]
-    else:
-        shortages = [it["shortage"] for it in placement if it["shortage"]]
     return {
-        "versions": here["versions"],
+        "versions": versions,
         "nodes": [asdict(node) | {"found": described.get(node.id)} for node in nodes],
         "request": asdict(request),
         "placement": placement,
@@ -71,26 +139,17 @@ def examine(
     }
 
 
-def _mismatches(node: Node, description: Description, here: Description) -> list[str]:
-    problems = [
+def _mismatches(node: Node, found: dict[str, Any], versions: dict[str, Any]) -> list[str]:
+    return [
         f"{node.host} has {f'{package} {theirs}' if theirs else f'no {package}'}, "
         f"and the driver has {ours or 'none'}."
-        for package, ours in here["versions"].items()
-        if (theirs := description["versions"].get(package)) != ours
+        for package, ours in versions.items()
+        if (theirs := found.get(package)) != ours and (package in SAME or not theirs)
     ]
-    if node.gpus > len(description["gpus"]):
-        problems.append(
-            f"Ray counts {node.gpus:g} GPU(s) on {node.host}, and torch can use "
-            f"{len(description['gpus'])} there. Check the NVIDIA driver and torch's CUDA build."
-        )
-    return problems
 
 
-def _place(nodes: list[Node], cards: dict[str, Any], request: Request) -> list[dict[str, Any]]:
+def _place(nodes: list[Node], request: Request) -> list[dict[str, Any]]:
     """For each node that gets actors: what they take of it."""
-    if request.actors == 0:
-        check_this_machine(request)
-        return []
     chosen = plan(nodes, request)
     agents = math.ceil(request.population / len(chosen.seats))
     rows = []
@@ -98,8 +157,6 @@ def _place(nodes: list[Node], cards: dict[str, Any], request: Request) -> list[d
         if seats := [seat for seat in chosen.seats if seat.node == node.id]:
             gpus = chosen.taken(node.id)[1]
             each = host_bytes(request, len(chosen.seats), gpus > 0)
-            fullest = max(seats, key=lambda seat: seat.gpu_bytes)
-            card = min((size for _, size in cards[node.id]), default=None)
             rows.append(
                 {
                     "host": node.host,
@@ -108,18 +165,20 @@ def _place(nodes: list[Node], cards: dict[str, Any], request: Request) -> list[d
                     "threads": seats[0].threads,
                     "gpus": gpus,
                     "memory": len(seats) * each + request.node_bytes,
-                    "gpu_memory": fullest.gpu_bytes,
-                    "card": card,
-                    "shortage": fullest.shortage(card) if card else None,
+                    "gpu_memory": max(seat.gpu_bytes for seat in seats),
                 }
             )
     return rows
 
 
-def _describe_here() -> Description:
-    from distopt.runtime.shell import describe  # it imports Ray, which `open_cluster` does first
+def _describe(versions: dict[str, Any], cards: list[devices.Card]) -> Description:
+    return {"versions": versions, "gpus": [(card.name, card.memory) for card in cards]}
 
-    return describe()
+
+def _versions() -> dict[str, str | None]:
+    from distopt.runtime.shell import versions  # it imports Ray, which `open_cluster` does first
+
+    return versions()
 
 
 def _this_machine(gpus: int) -> Node:
@@ -163,6 +222,12 @@ def _text(values: dict[str, Any]) -> str:
                 ]
             )
         lines += ["", table(rows, right_from=1)]
+    if values["tests"]:
+        rows = [["Node", "Device", "Against the CPU", "Candidates a second"]]
+        for it in values["tests"]:
+            rates = ", ".join(f"{rate:,.0f} on {name}" for name, rate in it["rates"].items())
+            rows.append([it["host"], it["device"], "fails" if it["fault"] else "agrees", rates])
+        lines += ["", table(rows)]
     lines += ["", *values["notices"], *(f"Problem: {problem}" for problem in values["problems"])]
     lines.append("The run fits." if values["fits"] else "The run does not fit.")
     return "\n".join(lines)

@@ -7,6 +7,10 @@ import torch
 
 from distopt.data.batch import Batch, map_inputs, parts
 from distopt.data.source import IndexedSource
+from distopt.devices import free_memory, upload
+
+GPU_SHARE = 0.25
+"""Data that would take more of a GPU's free memory stays on the host, and goes batch by batch."""
 
 
 def model_input(part: np.ndarray | torch.Tensor) -> torch.Tensor:
@@ -31,21 +35,27 @@ class ArraySource(IndexedSource):
 
     def take(self, rows: np.ndarray, key: tuple[int, ...] = ()) -> Batch:
         chosen = self.subset(rows)
-        return Batch(map_inputs(model_input, chosen.inputs), torch.as_tensor(chosen.targets))
+
+        def move(part: Any) -> torch.Tensor:
+            return torch.as_tensor(part).to(self.device, non_blocking=True)
+
+        inputs = map_inputs(lambda part: model_input(move(part)), chosen.inputs)
+        return Batch(inputs, move(chosen.targets))
 
     def subset(self, rows: np.ndarray) -> "ArraySource":
-        index = rows if self.device.type == "cpu" else torch.tensor(rows, device=self.device)
+        index = rows if isinstance(self.targets, np.ndarray) else upload(rows, self.device)
         chosen = ArraySource(map_inputs(lambda part: part[index], self.inputs), self.targets[index])
         chosen.device = self.device
         return chosen
 
     def to(self, device: torch.device | str) -> Self:
         moved = super().to(device)
+        on_host = moved.device.type == "cpu" or self.nbytes > GPU_SHARE * free_memory(moved.device)
 
         def move(part: Any) -> Any:
             if isinstance(part, np.ndarray):
-                return part if moved.device.type == "cpu" else torch.tensor(part, device=device)
-            return part.cpu().numpy() if moved.device.type == "cpu" else part.to(device)
+                return part if on_host else torch.tensor(part, device=device)
+            return part.cpu().numpy() if on_host else part.to(device)
 
         moved.inputs, moved.targets = map_inputs(move, self.inputs), move(self.targets)
         return moved

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from distopt import devices
+
 
 class Generators:
     """Private states for torch's, NumPy's and Python's global generators."""
@@ -42,6 +44,21 @@ class Generators:
             yield
         finally:
             self._states = _swap(outer)
+
+
+@contextmanager
+def seeded(*key: int, on_gpu: bool) -> Iterator[None]:
+    """Seed the global generators for a while, the GPU's too if `on_gpu`. It starts no GPU."""
+    gpu = devices.gpu()
+    state = gpu.get_rng_state() if on_gpu and gpu.is_initialized() else None
+    if on_gpu:
+        gpu.manual_seed(int(np.random.default_rng([part % 2**64 for part in key]).integers(2**63)))
+    try:
+        with Generators(*key).active():
+            yield
+    finally:
+        if state is not None:
+            gpu.set_rng_state(state)
 
 
 def _swap(states: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:

@@ -8,6 +8,7 @@ from distopt.algorithms import Algorithm
 from distopt.algorithms.base import Turn
 from distopt.engine.budget import Budget
 from distopt.engine.course import Standing
+from distopt.population.dispatch import Pending
 from distopt.population.handle import Population
 from distopt.population.orders import Borrow
 from distopt.problems.network.frames import RANK, SAMPLES
@@ -16,8 +17,6 @@ from distopt.problems.network.keeper import signed
 from distopt.problems.network.task import NetworkTask
 from distopt.report import Report
 
-GENERATION_COST = 4e8
-"""A generation's messages, in floating-point operations."""
 REVIEW_PACE = 40
 """The work between validations, as a multiple of one."""
 FRAME_PACE = 12
@@ -27,8 +26,8 @@ LARGEST_ZOOM = 16.0
 LEAST_CALM = 1 / 32
 SHARED_PASS = 4
 """What the pass that all candidates share costs, as a multiple of its arithmetic."""
-SETTLING = {True: 200, False: 50}
-"""The generations of a whole vector, or the blocks, over which steps keep their first size."""
+SETTLING = 200
+"""The generations of a whole vector over which steps keep their first size."""
 
 
 class NetworkCourse:
@@ -38,13 +37,16 @@ class NetworkCourse:
     """
 
     def __init__(self, task: NetworkTask) -> None:
-        self.stops, self.whole = task.stops, task.whole
+        self.stops, self.whole, self.profile = task.stops, task.whole, task.sizing.profile
+        self.scale = task.sizing.scale
         self.doubled = task.link_share is not None
         self.maximize = task.objective.maximize
         self.forward_cost = task.forward_cost
         self.regression = task.data.schema.task == "regression"
         self.fixed_batch = task.fixed_batch
-        self.review_cost = 2.5 * task.forward_cost * (task.data.val.size or 5000) + GENERATION_COST
+        self.review_cost = (
+            2.5 * task.forward_cost * (task.data.val.size or 5000) + self.profile.generation_cost
+        )
         # The refiner itself may hold the user's code, which the coordinator has no use for.
         fields = {"when", "patience", "tolerance"}
         self.handing = task.refiner and task.refiner.model_dump(include=fields)
@@ -55,6 +57,7 @@ class NetworkCourse:
         batch = task.refiner and (task.refiner.batch_size or task.refiner.recipe().batch_size)
         self.gradient_batch = min(batch or self.size, self.size)
         self.standing = Standing()
+        self._notice = Pending()  # from measuring a frame, there once the generation has scored
         zeros = [0] * len(self.stops)
         self.memory: dict[str, Any] = {
             "stop": None,  # the open block's, if one is
@@ -88,8 +91,9 @@ class NetworkCourse:
     def after(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
         memory = self.memory
         stop = self.stops[memory["stop"]]
+        report.notice, self._notice = self._notice.value, Pending()
         scored, memory["evaluations"] = pop.evaluations - memory["evaluations"], pop.evaluations
-        self._spend(scored * stop.batch_size * stop.cost + GENERATION_COST)
+        self._spend(scored * stop.batch_size * stop.cost + self.profile.generation_cost)
         report.examples += scored * min(stop.batch_size, self.size)
         self._spend(self._count_gradients(report, pop.gradient_steps, self.gradient_batch))
         pause = self.whole or pop.age >= algorithm.stint
@@ -144,7 +148,8 @@ class NetworkCourse:
         memory["stop"] = at
         stop, visit = self.stops[at], memory["visits"][at]
         if self._frame_is_stale(at):
-            pop.tell("install", stop=at, frame=pop.commission("measure", stop=at, visit=visit)[1])
+            self._notice, frame = pop.commission("measure", stop=at, visit=visit)
+            pop.tell("install", stop=at, frame=frame)
             memory["framed"][at] = memory["work"][at], memory["total"] - memory["work"][at]
         memory["visits"][at] += 1
         pop.tell("enter", stop=at, visit=visit, step=pop.step)
@@ -161,12 +166,13 @@ class NetworkCourse:
             return True
         own, others = memory["framed"][at]
         own_now, others_now = memory["work"][at], memory["total"] - memory["work"][at]
-        if others_now - others < GENERATION_COST and not self.regression:
+        if others_now - others < self.profile.generation_cost and not self.regression:
             return False  # its inputs are as they were, and so is the unit of its outputs
         examples = 500 + SAMPLES / layer.positions
         cost = 4 * self.forward_cost * examples + 24 * SAMPLES * layer.fan_in * min(
             layer.fan_in, RANK
         )
+        cost += self.profile.frame_cost
         return bool(own_now - own >= min(FRAME_PACE * cost, own) and own_now - own >= own / 10)
 
     def _next_batch(self, pop: Population) -> None:
@@ -180,14 +186,15 @@ class NetworkCourse:
 
     def _cooling(self, pop: Population, algorithm: Algorithm) -> float:
         """Schedules follow the work done, not the budget, so a longer run extends a shorter one."""
-        time = pop.generation if self.whole else sum(self.memory["visits"])
-        return float((1 + time / SETTLING[self.whole]) ** -algorithm.decay)
+        blocks = sum(self.memory["visits"])
+        time = pop.generation / SETTLING if self.whole else blocks / self.profile.settling
+        return float((1 + time) ** -algorithm.decay)
 
     def _share(self, pop: Population, algorithm: Algorithm) -> float:
         if self.whole:
             return 1.0
         share = algorithm.inherit * self.stops[self.memory["stop"]].inherit * self.memory["calm"]
-        crowd = min(pop.size / algorithm.populations["blocks"], 1) ** 0.5
+        crowd = min(pop.size / algorithm.populations["blocks"], self.scale) ** 0.5
         return float(share * crowd * self._cooling(pop, algorithm))
 
     def _candidate(self, pop: Population, algorithm: Algorithm | None) -> dict[str, Any]:
@@ -200,7 +207,7 @@ class NetworkCourse:
         """Add gradient steps on batches of `examples` to the report. Returns their work."""
         report.gradient_steps += steps
         report.examples += 3 * steps * examples
-        return steps * (6 * self.forward_cost * examples + GENERATION_COST / 10)
+        return steps * (6 * self.forward_cost * examples + self.profile.generation_cost / 10)
 
     def _spend(self, work: float) -> None:
         self.memory["work"][self.memory["stop"]] += work

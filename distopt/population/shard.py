@@ -3,23 +3,25 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from distopt.devices import download, upload
 from distopt.errors import RunError
 from distopt.population import sums
 from distopt.population.crew import Exports
 from distopt.population.orders import Delivery, Held, Loan, Order
 from distopt.population.rows import Dice, Rows
 from distopt.population.streams import Tables
+from distopt.profiles import profile_of
+
+T = TypeVar("T")
 
 SKETCH = 128
 """Rows up to this wide give exact distances; wider ones are projected to this width."""
-TILE = {"cpu": 1 << 17, "cuda": 1 << 25}
-"""How many numbers of each slot a move touches at a time."""
 
 
 class Problem(Protocol):
@@ -43,6 +45,7 @@ class Shard:
     def __init__(self, problem: Problem, seed: int, exact: bool) -> None:
         self.problem, self.exact = problem, exact
         self.tables = Tables(seed, problem.device, problem.dtype)
+        self.tile = profile_of(problem.device).row_tile
         self.agents, self.width = range(0), 0
         self.slots: dict[str, Tensor] = {}
         self.held: dict[str, Tensor] = {}
@@ -57,8 +60,7 @@ class Shard:
         self.imports, self.exports = imports, {}
         with torch.no_grad():
             results = [getattr(self, name)(*args) for name, args in orders]
-            # Results leave the device last, so that it is waited for once.
-            results = [r.cpu().numpy() if isinstance(r, Tensor) else r for r in results]
+            results = download(results)  # last, so that the device is waited for once
         exports, self.imports, self.exports = self.exports, {}, {}
         return (results, time.perf_counter() - began), exports
 
@@ -83,7 +85,8 @@ class Shard:
         arguments: dict[str, Any],
     ) -> None:
         sources = {name: self._source(value, slots) for name, value in arguments.items()}
-        for tile in self._tiles(len(agents)):
+
+        def move_tile(tile: slice) -> None:
             index = self._index(agents[tile])
             read = cache(partial(self._read, index=index))
             rows = Rows(read, self.tables, dice, places[tile], self.width, self.problem)
@@ -93,10 +96,14 @@ class Shard:
             for slot, new in zip(slots, moved if len(slots) > 1 else [moved], strict=True):
                 self.slots[slot][index] = new
 
+        self._by_tiles(len(agents), move_tile, self.exact)
+
     def copy(self, source: str, target: str, agents: np.ndarray) -> None:
-        for tile in self._tiles(len(agents), exact=False):
+        def copy_tile(tile: slice) -> None:
             index = self._index(agents[tile])
-            self.slots[target][index] = self.slots[source][index]
+            self.slots[target][index] = self._read(source, index)
+
+        self._by_tiles(len(agents), copy_tile, exact=False)
 
     def score(self, parts: list[tuple[str, np.ndarray]]) -> Tensor:
         """The losses of the named agents of each slot, end to end."""
@@ -104,12 +111,12 @@ class Shard:
             for slot, agents in parts:
                 index = self._index(agents)
                 self.slots[slot][index] = self._read(slot, index).nan_to_num().clamp_(-1, 1)
-        if sum(len(agents) for _, agents in parts) * self.width <= TILE[self.problem.device.type]:
+        if sum(len(agents) for _, agents in parts) * self.width <= self.tile:
             return self.problem.score(torch.cat([self._read(s, self._index(a)) for s, a in parts]))
         losses = []
         for slot, agents in parts:
             # Scattered agents are copied out, so a few at a time, but enough to fill the evaluator.
-            count = max(1, (TILE[self.problem.device.type] << 4) // self.width)
+            count = max(1, (self.tile << 4) // self.width)
             for start in range(0, len(agents), count):
                 rows = self._read(slot, self._index(agents[start : start + count]))
                 losses.append(self.problem.score(rows))
@@ -120,12 +127,13 @@ class Shard:
         if self.width <= SKETCH:
             return self._read(slot, self._index(agents)).clone()
         signs = self.tables.draw("gaussian", 0, np.zeros(1), self.width).sign_()
-        sketches = []
-        for tile in self._tiles(len(agents)):
+
+        def sketch_tile(tile: slice) -> Tensor:
             signed = self._read(slot, self._index(agents[tile])) * signs
             padded = torch.nn.functional.pad(signed, (0, -self.width % SKETCH))
-            sketches.append(padded.unflatten(1, (-1, SKETCH)).sum(1))
-        return torch.cat(sketches)
+            return padded.unflatten(1, (-1, SKETCH)).sum(1)
+
+        return torch.cat(self._by_tiles(len(agents), sketch_tile, self.exact))
 
     def lend(self, key: int, wanted: dict[str, np.ndarray]) -> None:
         self.exports[key] = {
@@ -134,7 +142,7 @@ class Shard:
 
     def lend_sums(self, key: int, slot: str, weights: np.ndarray) -> None:
         parts = self._sums(slot, weights)
-        self.exports[key] = {span: row.cpu().numpy() for span, row in parts.items()}
+        self.exports[key] = dict(zip(parts, download(list(parts.values())), strict=True))
 
     def mix(self, into: str, slot: str, weights: np.ndarray, count: int, keys: list[int]) -> None:
         parts = self._sums(slot, weights)
@@ -166,15 +174,14 @@ class Shard:
         """A move's argument, as a function of the tile."""
         if isinstance(value, np.ndarray):
             dtype = self.problem.dtype if value.dtype.kind == "f" else None
-            column = torch.tensor(value.reshape(len(value), -1), dtype=dtype)
-            return column.to(self.problem.device, non_blocking=True).__getitem__
+            return upload(value.reshape(len(value), -1), self.problem.device, dtype).__getitem__
         if isinstance(value, Delivery) and value.borrow.each:
             donors = value.borrow.donors
             if value.borrow.slot not in written:
                 return lambda tile: self._gather(value, donors[tile])
             unique, inverse = np.unique(donors, return_inverse=True)
             before = self._gather(value, unique)  # later tiles must not see earlier ones move
-            return lambda tile: before[torch.from_numpy(inverse[tile])]
+            return lambda tile: before.index_select(0, self._places(inverse[tile]))
         whole = self._whole(value)
         return lambda tile: whole
 
@@ -194,23 +201,22 @@ class Shard:
         """A copy of the donors' rows, from this actor's slot and from its imports."""
         slot = delivery.borrow.slot
         if not delivery.keys:
-            index = torch.from_numpy(donors - self.agents.start)
-            return self._slot(slot).index_select(0, index.to(self.problem.device))
+            return self._slot(slot).index_select(0, self._places(donors - self.agents.start))
         rows = self._empty(len(donors))
         mine = np.flatnonzero((donors >= self.agents.start) & (donors < self.agents.stop))
         if len(mine):
-            rows[torch.from_numpy(mine)] = self._read(slot, self._index(donors[mine]))
+            rows[self._places(mine)] = self._read(slot, self._index(donors[mine]))
         for key in delivery.keys:
             agents, lent = self.imports[key][slot]
             theirs = np.flatnonzero((donors >= agents[0]) & (donors <= agents[-1]))
             picked = torch.from_numpy(lent[np.searchsorted(agents, donors[theirs])])
-            rows[torch.from_numpy(theirs)] = picked.to(rows.device)
+            rows[self._places(theirs)] = picked.to(rows.device, non_blocking=True)
         return rows
 
     def _sums(self, slot: str, weights: np.ndarray) -> dict[sums.Span, Tensor]:
         rows, first = self._slot(slot), self.agents.start
         column = self._tensor(weights[:, None])
-        tile = max(1, TILE[self.problem.device.type] // self.width)
+        tile = max(1, self.tile // self.width)
         parts = {}
         for start, size in sums.subtrees(range(first, first + len(rows))):
             span = slice(start - first, start - first + size)
@@ -231,14 +237,27 @@ class Shard:
         local = agents - self.agents.start
         if local[-1] - local[0] == len(local) - 1 and (local[1:] > local[:-1]).all():
             return slice(int(local[0]), int(local[-1]) + 1)
-        return torch.from_numpy(local).to(self.problem.device, non_blocking=True)
+        return self._places(local)
 
-    def _tiles(self, count: int, exact: bool = True) -> list[slice]:
-        size = 1 if exact and self.exact else max(1, TILE[self.problem.device.type] // self.width)
-        return [slice(start, start + size) for start in range(0, count, size)]
+    def _places(self, indices: np.ndarray) -> Tensor:
+        return upload(indices, self.problem.device)
+
+    def _by_tiles(self, count: int, work: Callable[[slice], T], exact: bool) -> list[T]:
+        """Do `work` on one tile of agents after another. Tiles shrink if memory runs out."""
+        results, start = [], 0
+        while start < count:
+            size = 1 if exact else min(max(1, self.tile // self.width), count - start)
+            try:
+                results.append(work(slice(start, start + size)))
+                start += size
+            except torch.OutOfMemoryError:
+                if size == 1:
+                    raise
+                self.tile = size * self.width // 4
+        return results
 
     def _empty(self, count: int) -> Tensor:
         return torch.empty(count, self.width, device=self.problem.device, dtype=self.problem.dtype)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.tensor(array, dtype=self.problem.dtype).to(self.problem.device)
+        return upload(array, self.problem.device, self.problem.dtype)

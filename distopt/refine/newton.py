@@ -1,10 +1,12 @@
 """Damped Newton steps, solved by conjugate gradients on Hessian-vector products."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim import Optimizer
 
 
@@ -48,6 +50,18 @@ class NewtonCG(Optimizer):
                 if not share or loss_of() < loss:
                     break
         group["damping"] = min(max(group["damping"] * (2 / 3 if share == 1 else 2), 1e-8), 1e8)
+
+
+@contextmanager
+def twice_differentiable(module: nn.Module) -> Iterator[None]:
+    """Without cuDNN's recurrent kernels and fused attention, which have no second derivative."""
+    cudnn, enabled = torch.backends.cudnn, torch.backends.cudnn.enabled
+    cudnn.enabled = enabled and not any(isinstance(it, nn.RNNBase) for it in module.modules())
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        cudnn.enabled = enabled
 
 
 def conjugate_gradients(times: Callable[[Tensor], Tensor], b: Tensor, iterations: int) -> Tensor:

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from distopt.data import Batch, Source
-from distopt.data.seeding import Generators
+from distopt.data.seeding import seeded
 from distopt.errors import InputError
 from distopt.models.rbm import RBM
 from distopt.population.streams import subseed
 from distopt.refine.contrastive import ContrastiveDivergence
-from distopt.refine.newton import NewtonCG
+from distopt.refine.newton import NewtonCG, twice_differentiable
 from distopt.refine.settings import Refiner
 
 _NOTE_EVERY = 10
@@ -51,6 +51,7 @@ class Trainer:
         self.batch_size = refiner.batch_size or self.recipe.batch_size
         self.epoch = source.size or _STREAM_EPOCH
         self.examples = min(self.batch_size or self.epoch, self.epoch)  # in one step
+        self.chunk = self.batch_size or _CHUNK  # in one pass; it shrinks if memory runs out
         self.taken = self.cursor = 0  # steps, and examples
         self.forget()
 
@@ -82,14 +83,8 @@ class Trainer:
             steps = math.ceil(epochs * self.epoch / self.examples)
         steps, deadline = steps or self.steps, time.monotonic() + seconds
         steps = max(1, math.ceil(min(steps, examples / self.examples)))
-        device = self.source.device
-        with (
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
-            Generators(self.seed, self.taken, *key).active(),
-            torch.enable_grad(),
-        ):
-            if device.type == "cuda":
-                torch.cuda.manual_seed(subseed(self.seed, self.taken, *key))
+        on_gpu = self.source.device.type != "cpu"
+        with seeded(self.seed, self.taken, *key, on_gpu=on_gpu), torch.enable_grad():
             for step in range(steps):
                 for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
                     group["lr"] = (lr or rate) * math.exp(-decay * step)
@@ -105,10 +100,16 @@ class Trainer:
 
     def state(self) -> dict[str, Any]:
         optimizer = _on_host(self.optimizer.state_dict())
-        return {"taken": self.taken, "cursor": self.cursor, "optimizer": optimizer}
+        return {
+            "taken": self.taken,
+            "cursor": self.cursor,
+            "chunk": self.chunk,
+            "optimizer": optimizer,
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.taken, self.cursor = state["taken"], state["cursor"]
+        self.chunk = state.get("chunk", self.chunk)
         self.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
 
     def _step(self, module: nn.Module) -> None:
@@ -117,24 +118,37 @@ class Trainer:
             fixed = self.source.batch(self.seed, self.cursor, self.batch_size)
             self.cursor += self.batch_size
         if isinstance(self.optimizer, NewtonCG) and fixed:
-            self.optimizer.descend(lambda: self._loss(module, fixed))
+            with twice_differentiable(module):
+                self.optimizer.descend(lambda: self._loss(module, fixed))
             return
 
         def closure() -> Any:
-            module.zero_grad()
-            total: Tensor | float = 0.0
-            for batch, share in [(fixed, 1.0)] if fixed else self._everything():
-                loss = self._loss(module, batch) * share
-                loss.backward(inputs=self.parameters)
-                total += loss.detach()
-            return total
+            while True:
+                try:
+                    return self._gradient(module, fixed)
+                except torch.OutOfMemoryError:
+                    if self.chunk <= 2:
+                        raise
+                    self.chunk //= 2
 
         self.optimizer.step(closure)
 
-    def _everything(self) -> Iterable[tuple[Batch, float]]:
-        source = self.source.head(self.epoch)
-        size = source.size or self.epoch
-        return ((batch, batch.size / size) for batch in source.chunks(_CHUNK))
+    def _gradient(self, module: nn.Module, fixed: Batch | None) -> Tensor | float:
+        """Of a batch, or else of an epoch, a chunk at a time. Returns the loss."""
+        chunks: Iterable[Batch]
+        if fixed:
+            size, starts = fixed.size, range(0, fixed.size, self.chunk)
+            chunks = (fixed.slice(start, start + self.chunk) for start in starts)
+        else:
+            source = self.source.head(self.epoch)
+            size, chunks = source.size or self.epoch, source.chunks(self.chunk)
+        module.zero_grad()
+        total: Tensor | float = 0.0
+        for batch in chunks:
+            loss = self._loss(module, batch) * (batch.size / size)
+            loss.backward(inputs=self.parameters)
+            total += loss.detach()
+        return total
 
     def _loss(self, module: nn.Module, batch: Batch) -> Tensor:
         if isinstance(self.optimizer, ContrastiveDivergence):

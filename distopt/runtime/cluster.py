@@ -14,10 +14,10 @@ import psutil
 import ray
 from ray._private import state
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distopt.errors import InputError
 from distopt.runtime import placement, shell
+from distopt.runtime.gpus import Gpus
 from distopt.runtime.placement import Node, Plan, Request
 
 PROBE_SECONDS = 1.5
@@ -28,11 +28,6 @@ RELEASE_SECONDS = 8.0
 
 GROWTH_SECONDS = 2.0
 """The least time between two looks for new nodes."""
-
-
-def on_node(node: str) -> NodeAffinitySchedulingStrategy:
-    """Schedule there or nowhere."""
-    return NodeAffinitySchedulingStrategy(node, soft=False)
 
 
 class Cluster:
@@ -50,6 +45,7 @@ class Cluster:
         # Only `ray up` and KubeRay, which can add nodes, give a node a type.
         records = internal_kv_get_gcs_client().get_all_node_info().values()
         self.autoscaling = not private and any(record.node_type_name for record in records)
+        self.gpus = Gpus(self._give_back)
         self._alias = alias
         self._lock = threading.Lock()
         # Each thread's last plan. Ray learns of it too late to keep another thread off its cores.
@@ -69,7 +65,7 @@ class Cluster:
         return False
 
     def nodes(self) -> list[Node]:
-        """The nodes that Ray calls alive, the driver's first."""
+        """The nodes that Ray calls alive, the driver's first, less the GPUs that have failed."""
         available = state.available_resources_per_node()
         nodes = []
         for record in ray.nodes():
@@ -92,14 +88,15 @@ class Cluster:
                     free_memory=free_memory,
                 )
             )
+        nodes = list(map(self.gpus.usable, nodes))
         return sorted(nodes, key=lambda node: (node.id != self.driver_node, node.host, node.id))
 
-    def describe(self, seconds: float = 60) -> dict[str, dict[str, Any] | None]:
-        """By node id: `versions` by package and `gpus` as (name, bytes). None if it is silent."""
-        task = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(shell.describe)
+    def versions(self, seconds: float = 60) -> dict[str, dict[str, Any] | None]:
+        """By node id and then package. None for a node that is silent."""
+        task = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(shell.versions)
         nodes = [node.id for node in self.nodes()]
         asked = {
-            node: task.options(scheduling_strategy=on_node(node)).remote()
+            node: task.options(scheduling_strategy=shell.on_node(node)).remote()
             for node in self.reachable(nodes)
         }
         ray.wait(list(asked.values()), num_returns=len(asked), timeout=seconds)
@@ -125,6 +122,15 @@ class Cluster:
             answers = zip(records, pool.map(accepts, records), strict=True)
             return {record["NodeID"] for record, accepted in answers if accepted}
 
+    def uses_gpus(self, request: Request, notify: Callable[[str], None]) -> bool:
+        """Whether a run would go on GPUs. `notify` hears of each that turns out not to work."""
+        with self._lock:
+            wanted = placement.wants_gpus(self.nodes(), request)
+            used = wanted and placement.wants_gpus(self._checked_nodes(request, notify), request)
+        if not used and request.device == "auto" and request.gpus is None and self.gpus.faults:
+            notify("No GPU of the cluster works, so the run uses its CPUs.")
+        return used
+
     def place(
         self,
         request: Request,
@@ -146,9 +152,7 @@ class Cluster:
             with self._lock:
                 self._claims.pop(threading.get_ident(), None)
                 others = list(self._claims.values())
-                nodes = self.nodes()
-                alive = self.reachable({node.id for node in nodes})
-                nodes = [_without(node, others) for node in nodes if node.id in alive]
+                nodes = [_without(node, others) for node in self._checked_nodes(request, notify)]
                 try:
                     chosen = placement.plan(nodes, request, lenient)
                 except InputError as error:
@@ -162,10 +166,11 @@ class Cluster:
                 limit = deadline
             del others  # Or these plans would outlive their owners.
             waited = time.monotonic() - start
-            if not limit:
-                raise InputError(shortage)
-            if told is not None and waited >= limit:
-                raise InputError(f"{shortage} Waited {waited:.0f} s.")
+            if not limit or (told is not None and waited >= limit):
+                for node in nodes:  # a GPU's memory may be free by the next try
+                    self.gpus.forget(node.id)
+                ending = [f"Waited {waited:.0f} s."] if limit else []
+                raise InputError(" ".join([shortage, *self.gpus.faults, *ending]))
             if told is None or waited - told >= 30:
                 notify(f"Waiting up to {limit:.0f} s for the cluster. {shortage}")
                 told = waited
@@ -190,15 +195,40 @@ class Cluster:
 
     def release(self, plan: Plan, stop: Callable[[], None]) -> None:
         """Stop a plan's actors, and wait until the next plan can count on their resources."""
+        self._give_back(plan, stop)
+        with self._lock:
+            for thread in [thread for thread, claim in self._claims.items() if claim is plan]:
+                del self._claims[thread]
+
+    def close(self) -> None:
+        """Give back what was held or asked for beside the runs' actors."""
+        self.gpus.close()
+        if self._demanded:
+            from ray.autoscaler.sdk import request_resources
+
+            request_resources(bundles=[])
+
+    def _checked_nodes(self, request: Request, notify: Callable[[str], None]) -> list[Node]:
+        """The nodes that answer, with their GPUs tried if the run may want them."""
+        nodes = self.nodes()
+        alive = self.reachable({node.id for node in nodes})
+        nodes = [node for node in nodes if node.id in alive]
+        if not placement.wants_gpus(nodes, request):
+            return nodes
+        for fault in self.gpus.check(nodes):
+            notify(fault)
+        return [node for node in self.nodes() if node.id in alive]
+
+    def _give_back(self, plan: Plan, stop: Callable[[], None]) -> None:
         before = {node.id: node for node in plan.nodes}
         due = {}
         try:
             for node in self.nodes():
                 cpus, gpus = plan.taken(node.id)
-                if cpus or gpus:
+                if node.id in before and (cpus or gpus):
                     due[node.id] = (
                         min(before[node.id].free_cpus, node.free_cpus + cpus) - 1e-6,
-                        min(before[node.id].free_gpus, node.free_gpus + gpus),
+                        min(before[node.id].free_gpus, node.free_gpus + gpus, node.gpus),
                     )
         finally:
             stop()
@@ -215,16 +245,6 @@ class Cluster:
                 time.sleep(0.1)
                 owing = self.reachable(owing, seconds=0.3)
             due = {node: due[node] for node in owing}
-        with self._lock:
-            for thread in [thread for thread, claim in self._claims.items() if claim is plan]:
-                del self._claims[thread]
-
-    def close(self) -> None:
-        """Let an autoscaler remove the nodes that were asked of it."""
-        if self._demanded:
-            from ray.autoscaler.sdk import request_resources
-
-            request_resources(bundles=[])
 
     def _demand(self, request: Request) -> None:
         from ray.autoscaler.sdk import request_resources

@@ -10,6 +10,12 @@ class Lost(RunError):
     """An actor, host or object is gone or hung. A new team can go on from a checkpoint."""
 
 
+class GpuLost(Lost):
+    """A GPU has failed under an actor. `node` and `gpu` are Ray's ids."""
+
+    node = gpu = ""
+
+
 def explain(error: BaseException) -> DistoptError:
     """The error itself if it is distopt's, else a RunError that shows it with its traceback."""
     if isinstance(error, DistoptError):

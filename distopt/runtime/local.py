@@ -6,9 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
-from distopt.errors import DistoptError
+import torch
+
+from distopt import devices
+from distopt.errors import DistoptError, InputError
 from distopt.population.crew import Crew, LocalCrew, Seat, Worker
+from distopt.profiles import Kind
 from distopt.runtime.faults import explain
+from distopt.runtime.placement import Request, show_bytes
 
 
 class Process(NamedTuple):
@@ -35,8 +40,6 @@ class LocalTeam:
         make_worker: Callable[[Any, Seat], Worker],
         make_coordinator: Callable[[Crew], Any],
     ) -> None:
-        import torch
-
         here = Process(socket.gethostname(), os.getpid())
         self.pids = Pids([here] * len(seats), here)
         self._threads = torch.get_num_threads()
@@ -61,8 +64,6 @@ class LocalTeam:
 
     def close(self) -> None:
         """Drop the workers and give torch its thread count back."""
-        import torch
-
         self._workers, self._coordinator = [], None
         torch.set_num_threads(self._threads)
 
@@ -71,6 +72,38 @@ class LocalTeam:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def local_device(request: Request, notify: Callable[[str], None] = lambda _: None) -> Kind:
+    """Where a run in this process computes. `notify` hears why a GPU that is there is not used."""
+    if request.device == "cpu" or (request.device == "auto" and request.gpus == 0):
+        return "cpu"
+    if request.gpus == 0:
+        raise InputError('device="cuda" needs a GPU, and gpus=0 allows none.')
+    fault = devices.check_gpu().fault if devices.gpu().device_count() else None
+    if fault == "":
+        return "cuda"
+    if request.device == "cuda" or request.gpus:
+        found = f"this machine's cannot be used: {fault}" if fault else "this machine has 0"
+        raise InputError(f'The run asks for a GPU, and {found}. device="cpu" needs none.')
+    if fault:
+        notify(f"This machine's GPU cannot be used: {fault}. The run uses the CPU.")
+    return "cpu"
+
+
+def local_seat(request: Request) -> Seat:
+    threads = request.threads or torch.get_num_threads()
+    return Seat(device=local_device(request), threads=threads, host_threads=threads)
+
+
+def check_memory(request: Request, device: Kind) -> None:
+    """Refuse a run that this process has no room for."""
+    need, free = request.device_bytes(1), devices.free_memory(devices.device_of(device))
+    if need > free:
+        raise InputError(
+            f"Not enough memory: {request.population} agents need {show_bytes(need)}, and "
+            f"{show_bytes(free)} are free. Use a smaller population, or layers=auto."
+        )
 
 
 @contextmanager

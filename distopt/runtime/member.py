@@ -4,16 +4,20 @@ Errors travel as values, so Ray neither wraps nor prints them, and any error tha
 is a fault of the cluster.
 """
 
+import os
 import pickle
+import socket
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import ray
 from ray import cloudpickle
 from ray.exceptions import RayError, RayTaskError
 
-from distopt.errors import DistoptError, InputError, RunError
-from distopt.runtime.faults import Lost, explain
+from distopt.errors import DistoptError, RunError
+from distopt.runtime.faults import GpuLost, Lost, explain
 from distopt.runtime.heap import keep_freed_memory
 
 INLINE_BYTES = 2048
@@ -52,7 +56,13 @@ def _get(refs: list[Any]) -> list[Any]:
 
 
 def _failed(error: BaseException) -> bytes:
+    from distopt.devices import first_line, is_gpu_failure
+
     explained = explain(error)
+    if is_gpu_failure(error):
+        explained = GpuLost(f"A GPU on {socket.gethostname()} has failed: {first_line(error)}.")
+        explained.node = ray.get_runtime_context().get_node_id()
+        explained.gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "")
     try:
         reply = encode((None, explained))
         pickle.loads(reply)
@@ -110,6 +120,18 @@ class Member:
         self._crew: RayCrew | None = None
         self._done = 0
         self._failure: bytes | None = None
+        self._marker: Any = None
+        self._used = 0.0
+
+    def seconds_used(self) -> float:
+        """CPU time, which stands still while a GPU does: waiting for one keeps a core busy."""
+        with suppress(RuntimeError):  # a failed GPU is reported by the call that meets it
+            if self._marker is not None:
+                if not self._marker.query():
+                    return self._used
+                self._marker.record()
+        self._used = time.process_time()
+        return self._used
 
     def load(self, pickled: bytes, buffers: list[Any]) -> bytes:
         """Unpickle the factory, which imports all that it needs."""
@@ -125,15 +147,15 @@ class Member:
         def work() -> None:
             import torch
 
+            from distopt import devices
+
             seat = pickle.loads(pickled)
             torch.set_num_threads(seat.threads)
             keep_freed_memory()
-            # Ray does not know a GPU's size. A seat that needs none of it leaves CUDA unstarted.
-            if seat.gpu_bytes and torch.cuda.is_available():
-                shortage = seat.shortage(torch.cuda.get_device_properties(0).total_memory)
-                if shortage:
-                    raise InputError(shortage)
             self._held = self._make(seat)
+            # A trial forks from its actor, which must then leave CUDA unstarted.
+            if seat.device == "cuda" and devices.gpu().is_initialized():
+                self._marker = devices.gpu().Event()
 
         return _answer(work)
 

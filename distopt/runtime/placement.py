@@ -13,6 +13,9 @@ from distopt.population.crew import Seat
 PROCESS_BYTES = 330_000_000
 """An actor's process with Ray and torch loaded."""
 
+CONTEXT_BYTES = 800_000_000
+"""What a process takes of a GPU before its first tensor: CUDA's context, cuBLAS and cuDNN."""
+
 GPU_THREADS = 4
 """The most CPU threads that an actor on a GPU takes."""
 
@@ -29,6 +32,8 @@ class Node:
     free_gpus: float
     memory: int
     free_memory: int
+    gpu_memory: int | None = None
+    """Free on its fullest GPU with one context on it, once its GPUs have been checked."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,8 @@ class Request:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     gpus: int | None = None
     """The most GPUs to take."""
+    hide_gpus: bool = False
+    """From actors on CPUs, in which even an optimiser would open a context on one."""
     useful_cores: int = 1
     """The most CPU cores that the work justifies. Only `actors="auto"` heeds it."""
     threads: int | None = None
@@ -49,10 +56,23 @@ class Request:
     agent_bytes: int = 0
     node_bytes: int = 0
     """What a node holds once for all its actors: the data."""
+    candidate_bytes: int = 0
+    """On a GPU: the activations of one candidate."""
+    tile_bytes: int = 0
+    """And the most that a tile of them takes. It shrinks if it must."""
 
     def device_bytes(self, actors: int) -> int:
         """What the fullest of this many actors keeps on its device: the model and its agents."""
         return self.actor_bytes + math.ceil(self.population / actors) * self.agent_bytes
+
+    def gpu_bytes(self, actors: int) -> tuple[int, int]:
+        """The least of a GPU that one of this many actors needs, and what it takes given room.
+
+        That includes its own copy of the data, which otherwise stays on the host.
+        """
+        least = CONTEXT_BYTES + self.device_bytes(actors)
+        agents = math.ceil(self.population / actors)
+        return least, least + self.node_bytes + min(agents * self.candidate_bytes, self.tile_bytes)
 
     def most_actors(self, devices: int) -> int:
         """How many actors to start on this many cores or GPUs, if memory allows."""
@@ -72,16 +92,7 @@ class NodeSeat(Seat):
     gpu: int | None = None
     """Which of the run's GPUs on this node. Seats with the same number share one."""
     gpu_bytes: int = 0
-    """What all the seats on its GPU need of that GPU's memory."""
-
-    def shortage(self, total: int) -> str | None:
-        """Why the agents cannot fit on a GPU with `total` bytes of memory, if they cannot."""
-        if self.gpu_bytes <= total:
-            return None
-        return (
-            f"Not enough GPU memory on {self.host}: the agents need {show_bytes(self.gpu_bytes)} "
-            f"on one GPU, which has {show_bytes(total)}. Use a smaller population or more GPUs."
-        )
+    """What all the seats on its GPU take of its memory, given room."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +101,7 @@ class Plan:
 
     seats: list[NodeSeat]
     nodes: list[Node]
+    hide_gpus: bool = False
 
     def taken(self, node: str) -> tuple[float, int]:
         """The cores and GPUs that the plan reserves on a node."""
@@ -125,13 +137,34 @@ def plan(nodes: Sequence[Node], request: Request, lenient: bool = False) -> Plan
         if packed:
             room = {node: min(room[node], devices[node]) for node in devices}
         if sum(room.values()) >= count:
-            return Plan(_seats(_deal(count, devices, room), devices, request, cuda), list(nodes))
+            seats = _seats(_deal(count, devices, room), devices, request, cuda)
+            shortage = _gpu_shortage(seats, list(devices), request) if cuda else None
+            if not shortage:
+                return Plan(seats, list(nodes), request.hide_gpus)
+            if count == 1 or not lenient:
+                raise InputError(shortage)
     free = ", ".join(f"{show_bytes(node.free_memory)} on {node.host}" for node in devices)
     raise InputError(
         f"Not enough memory: {request.population} agents in {count} actor(s) need "
         f"{show_bytes(need)} an actor and {show_bytes(request.node_bytes)} a node for the data, "
         f"and the cluster has free {free}. Use a smaller population, fewer actors or more nodes."
     )
+
+
+def _gpu_shortage(seats: list[NodeSeat], nodes: list[Node], request: Request) -> str | None:
+    """Why the actors cannot fit on their GPUs, if they cannot."""
+    each = request.gpu_bytes(len(seats))[0]
+    for node in nodes:
+        sharing = max(Counter(it.gpu for it in seats if it.node == node.id).values(), default=0)
+        if node.gpu_memory is not None and sharing * each > node.gpu_memory + CONTEXT_BYTES:
+            remedy = "fewer actors" if sharing > 1 else "a smaller population"
+            return (
+                f"Not enough GPU memory on {node.host}: {sharing} actor(s) need "
+                f"{show_bytes(sharing * each)} of one GPU, {show_bytes(CONTEXT_BYTES)} each for a "
+                f"CUDA context alone, and {show_bytes(node.gpu_memory + CONTEXT_BYTES)} are free. "
+                f"Use {remedy} or more GPUs."
+            )
+    return None
 
 
 def _cores(nodes: Sequence[Node]) -> dict[Node, int]:
@@ -188,7 +221,7 @@ def _seats(
     homes: list[Node], devices: dict[Node, int], request: Request, cuda: bool
 ) -> list[NodeSeat]:
     seats: list[NodeSeat] = []
-    each = request.device_bytes(len(homes))
+    each = request.gpu_bytes(len(homes))[1]
     for node, count in Counter(homes).items():
         threads = int(node.free_cpus) // count
         if cuda:

@@ -17,8 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+NEEDED = ("ray", "torch", "torchvision", "numpy", "pydantic", "pillow", "safetensors", "psutil")
 
 Sources = dict[str, tuple[str, bytes]]
 """By module name: its path at the driver, and its text. A package's path ends in __init__.py."""
@@ -51,11 +54,12 @@ class Shell:
     def __init__(self) -> None:
         self.shipped = Shipped()
         sys.meta_path.insert(0, self.shipped)
+        self.member: Any = None
 
     @ray.method(concurrency_group="pulse")
     def pulse(self) -> float:
         """The CPU seconds used so far. Has its own thread, so it answers during a long call."""
-        return time.process_time()
+        return self.member.seconds_used() if self.member else time.process_time()
 
     def locate(self) -> tuple[str, int, list[Any]]:
         return socket.gethostname(), os.getpid(), ray.get_gpu_ids()
@@ -64,6 +68,10 @@ class Shell:
         for name, (path, text) in sources.items():
             self.shipped.paths[name] = path
             self.shipped.texts[path] = text
+
+    def check_gpu(self, sources: Sources) -> Any:
+        self.learn(sources)
+        return importlib.import_module("distopt.devices").check_gpu()
 
     def boot(
         self, sources: Sources, variables: dict[str, str], paths: list[str], folder: str | None
@@ -95,18 +103,24 @@ class Shell:
         return self.member.run(message, parcels)
 
 
-def describe() -> dict[str, Any]:
-    """This host's versions (None for a missing package) and the GPUs that torch can use."""
-    versions: dict[str, str | None] = {"python": platform.python_version()}
-    for package in ("ray", "torch", "torchvision", "numpy", "pydantic"):
-        try:
-            versions[package] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            versions[package] = None
-    gpus = []
-    if versions["torch"]:
-        import torch
+def on_node(node: str) -> NodeAffinitySchedulingStrategy:
+    """Schedule there or nowhere."""
+    return NodeAffinitySchedulingStrategy(node, soft=False)
 
-        cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-        gpus = [(card.name, card.total_memory) for card in cards]
-    return {"versions": versions, "gpus": gpus}
+
+def start_actor(node: str, cpus: float, gpus: int) -> Any:
+    return _Actor.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=on_node(node)).remote()
+
+
+def versions() -> dict[str, str | None]:
+    """Of Python and of what an actor imports, on this host. None for a missing package."""
+    found: dict[str, str | None] = {"python": platform.python_version()}
+    for package in NEEDED:
+        try:
+            found[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            found[package] = None
+    return found
+
+
+_Actor: Any = ray.remote(concurrency_groups={"pulse": 1}, enable_task_events=False)(Shell)  # type: ignore[call-overload]

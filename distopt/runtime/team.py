@@ -11,21 +11,19 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError
 
 from distopt.population.crew import Crew, Seat, Worker
-from distopt.runtime.cluster import Cluster, on_node
-from distopt.runtime.faults import Lost
+from distopt.runtime.cluster import Cluster
+from distopt.runtime.faults import GpuLost, Lost
 from distopt.runtime.local import Pids, Process
 from distopt.runtime.member import decode, fault
 from distopt.runtime.patience import VARIABLE, Patience
 from distopt.runtime.placement import Plan
-from distopt.runtime.shell import Shell
+from distopt.runtime.shell import start_actor
 from distopt.runtime.shipping import Shipper, user_paths
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 BUSY_SHARE = 0.1
 """An actor that uses this much of a core is computing. An idle one uses about 0.01."""
-
-_Actor: Any = ray.remote(concurrency_groups={"pulse": 1}, enable_task_events=False)(Shell)  # type: ignore[call-overload]
 
 
 class Team:
@@ -97,31 +95,32 @@ class Team:
         paths = user_paths()
         folder = os.getcwd() if self._cluster.private else None
 
-        def boot(actor: Any, threads: int, variables: dict[str, str]) -> Any:
-            variables |= dict.fromkeys(THREAD_VARIABLES, str(threads))
+        def boot(actor: Any, threads: int, gpu: str) -> Any:
+            variables = dict.fromkeys(THREAD_VARIABLES, str(threads))
+            if gpu or self._plan.hide_gpus:  # Ray shows all to an actor that has none
+                variables["CUDA_VISIBLE_DEVICES"] = gpu
             variables["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"
             if self._cluster.private:
                 variables["HOME"] = str(Path.home())
             return actor.boot.remote(sources, variables, paths, folder)
 
-        booting, steps = [boot(coordinator, 1, {})], [coordinator.load.remote(for_coordinator)]
+        booting, steps = [boot(coordinator, 1, "")], [coordinator.load.remote(for_coordinator)]
         for seat, worker in zip(seats, workers, strict=True):
-            variables = {}
+            gpu = ""
             if seat.gpu is not None:
                 [(_, _, gpus)] = self._wait([locating[holders[seat.node, seat.gpu]]])
-                variables["CUDA_VISIBLE_DEVICES"] = str(gpus[0])
-            booting.append(boot(worker, seat.threads, variables))
+                gpu = str(gpus[0])
+            booting.append(boot(worker, seat.threads, gpu))
             steps += worker.load.remote(for_workers), worker.seat.remote(self._shipper.dumps(seat))
         processes = [Process(host, pid) for host, pid, _ in self._wait(locating)]
         self.pids = Pids(processes[:-1], processes[-1])
         self._wait(booting)
         for reply in self._wait(steps):
-            decode(reply)
-        decode(self._wait([coordinator.lead.remote(workers, len(set(self._nodes)) > 1)])[0])
+            self._decode(reply)
+        self._decode(self._wait([coordinator.lead.remote(workers, len(set(self._nodes)) > 1)])[0])
 
     def _add_actor(self, node: str, cpus: float, gpus: int) -> None:
-        options = _Actor.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=on_node(node))
-        self._actors.append(options.remote())
+        self._actors.append(start_actor(node, cpus, gpus))
         self._nodes.append(node)
 
     def _pack(self, value: Any) -> Any:
@@ -134,7 +133,14 @@ class Team:
         message = self._shipper.dumps((method, args))
         if sources := self._shipper.take_sources():
             self._wait([each.learn.remote(sources) for each in self._actors])
-        return decode(self._wait([actor.call.remote(message)])[0])
+        return self._decode(self._wait([actor.call.remote(message)])[0])
+
+    def _decode(self, reply: bytes) -> Any:
+        try:
+            return decode(reply)
+        except GpuLost as lost:
+            self._cluster.gpus.blame(lost.node, lost.gpu)
+            raise
 
     def _wait(self, refs: list[Any]) -> list[Any]:
         """Get results, and watch over every actor for as long as they take."""

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from distopt.data.seeding import Generators
+from distopt.data.seeding import seeded
 from distopt.population.crew import Seat
 from distopt.studies.space import Codes, Space
 
@@ -52,7 +52,7 @@ class Experiment:
     def run(self, number: int, codes: Codes) -> Outcome:
         began = time.monotonic()
         try:
-            with Generators(self.seed, number).active(), torch.enable_grad():
+            with seeded(self.seed, number, on_gpu=True), torch.enable_grad():
                 outcome = _outcome(self.objective(**self.space.values(codes)))
         except (Exception, SystemExit) as error:
             report = traceback.TracebackException.from_exception(error)

@@ -9,14 +9,16 @@ from torch._subclasses import FakeTensorMode
 from distopt.data import Batch
 from distopt.problems.evaluate.blocks import UnitBlock
 from distopt.problems.evaluate.check import fastest_way
-from distopt.problems.evaluate.fused import ROOM, Fused, Tapes, Tile
+from distopt.problems.evaluate.fused import Fused, Tapes, Tile
 from distopt.problems.evaluate.loop import Loop
 from distopt.problems.network.frames import Cut, Frame, spreads, whiten
 from distopt.problems.network.layers import Layer, survey
 from distopt.problems.network.replica import Replica, untrained_norms
+from distopt.profiles import PROFILES
 from tests.evaluate import zoo
 from tests.helpers import seeded
 
+ROOM = PROFILES["cpu"].activation_tile
 CPU = torch.device("cpu")
 BATCH = Batch(seeded(lambda: torch.randn(20, 3, 12, 12)), torch.zeros(20, dtype=torch.int64))
 
@@ -46,7 +48,7 @@ def setup(make, device=CPU):
 
 
 def both(tapes, block, rows, batch=BATCH, **options):
-    fused = Fused(tapes, block, batch, **{"split": True, "room": ROOM["cpu"]} | options)
+    fused = Fused(tapes, block, batch, **{"split": True, "room": ROOM} | options)
     loop = Loop(tapes.module, tapes.parameters, block, batch)
     return (torch.cat(list(each.outputs(rows))) for each in (fused, fused, loop))
 
@@ -96,7 +98,7 @@ def test_a_lost_candidate_leaves_its_neighbours_alone():
 
 def test_layers_before_the_block_run_once_for_all_candidates():
     tapes, blocks = setup(zoo.plain)
-    fused = Fused(tapes, blocks[-1], BATCH, split=True, room=ROOM["cpu"], tile=Tile(2, 20))
+    fused = Fused(tapes, blocks[-1], BATCH, split=True, room=ROOM, tile=Tile(2, 20))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         for seed in range(3):
             list(fused.outputs(noise(8, blocks[-1], seed)))

@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distopt.errors import RunError
-from distopt.population import shard
 from distopt.population.crew import LocalCrew
 from distopt.population.handle import BudgetSpent, Population
 from distopt.population.rows import Rows
@@ -59,7 +58,8 @@ def test_a_borrow_sees_every_move_before_it_and_none_after(workers, size, seed, 
     pop.move("y", Rows.noise)
     plain = {slot: rows_of(pop, slot) for slot in "xy"}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(shard.TILE, "cpu", tile)
+        for worker in pop.dispatcher.crew.workers:
+            patch.setattr(worker, "tile", tile)
         for verb in rng.integers(5, size=25):
             agents = rng.permutation(size)[: rng.integers(size + 1)]
             source, scale = "xy"[rng.integers(2)], rng.normal(size=len(agents))

@@ -109,8 +109,7 @@ class UnitBlock:
 
     def pieces(self, rows: Tensor) -> Iterator[Piece]:
         z = self.matrices(rows).clone()  # a BLAS may round by where its input starts in memory
-        yield Piece(
-            self.weight, self.units.start * self.basis.shape[1], (z @ self.basis).flatten(1)
-        )
+        basis, offset = self.basis.to(z), self.offset.to(z)
+        yield Piece(self.weight, self.units.start * basis.shape[1], (z @ basis).flatten(1))
         if self.bias:
-            yield Piece(self.bias, self.units.start, z @ self.offset)
+            yield Piece(self.bias, self.units.start, z @ offset)

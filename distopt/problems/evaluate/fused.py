@@ -17,8 +17,6 @@ from distopt.problems.evaluate.scene import MIXING, Scene, is_plain_mix
 from distopt.problems.evaluate.stacked import Stack, channels_last
 from distopt.problems.evaluate.tape import Ref, Tape, record
 
-ROOM = {"cpu": 1 << 21, "cuda": 1 << 28}
-"""The numbers in a tile's largest activation. On a CPU it then stays in the cache."""
 CHANNELS = 128
 """Candidates are folded until a CPU's convolution has up to this many channels."""
 _PROBE = 3  # examples in the tape that tiles are planned from

@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from distopt.data import Batch
 from distopt.problems.evaluate.blocks import Block
+
+Precision = Literal["auto", "float32", "bfloat16"]
 
 
 def arithmetic(device: torch.device, bfloat16: bool) -> AbstractContextManager[object]:

@@ -58,10 +58,6 @@ class Scene:
         self._base = []  # what later runs need has been kept
         return outputs
 
-    def base_outputs(self) -> Tensor:
-        """The base network's own outputs."""
-        return self._value(self.tape.output)
-
     def adapt(self, index: int, block: UnitBlock, matrices: Tensor) -> Patch:
         """The block's units at node `index`. `matrices` are the rows, with an identity appended."""
         features = self._keep("features", lambda: self._features(index, block))
@@ -149,8 +145,10 @@ class Scene:
             return self._leaves[index]
         self._base = self._base or list(self._leaves)
         for node in self.tape.nodes[len(self._base) : index + 1]:
-            arguments = node.arguments(lambda ref: self._base[ref.node])
-            self._base.append(call(node.function, *arguments))
+            self._base.append(call(node.function, *node.arguments(lambda it: self._base[it.node])))
+            for read in node.reads:  # as in a plain forward pass, but for what candidates need
+                if self.tape.last_reads[read] < len(self._base) and read not in self._last_read:
+                    self._base[read] = None
         return self._base[index]
 
 

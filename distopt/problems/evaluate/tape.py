@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -59,6 +60,12 @@ class Tape:
     nodes: list[Node]
     parameters: dict[str, int]
     output: int
+
+    @cached_property
+    def last_reads(self) -> dict[int, int]:
+        """For each node that is read, the last that does so. The output is read at the very end."""
+        last = {read: index for index, node in enumerate(self.nodes) for read in node.reads}
+        return last | {self.output: len(self.nodes)}
 
     def readers(self, node: int) -> list[int]:
         return [index for index, other in enumerate(self.nodes) if node in other.reads]

@@ -10,9 +10,10 @@ from distopt.data import Batch
 from distopt.problems.evaluate.check import fastest_way
 from distopt.problems.evaluate.fused import Tapes
 from distopt.problems.evaluate.loop import Loop
-from distopt.problems.network.frames import Cut, Frame, spreads, whiten
+from distopt.problems.network.frames import CHUNK, Cut, Frame, spreads, whiten
 from distopt.problems.network.itinerary import Stop
 from distopt.problems.network.task import NetworkTask
+from distopt.problems.network.tiling import Tiling
 
 STEP = 0.1
 """The step size at which a layer's effect on the outputs is measured."""
@@ -21,15 +22,18 @@ REACH = 4.0
 
 
 def measure_frame(
-    task: NetworkTask, stop: Stop, tapes: Tapes, batch: Batch, way: str | None
-) -> Frame:
-    """`way` is the layer's way of scoring, if that has been found before."""
+    task: NetworkTask, stop: Stop, tapes: Tapes, batch: Batch, way: str | None, tiling: Tiling
+) -> tuple[str | None, Frame]:
+    """The frame, and a notice if the layer is found to need the plain loop.
+
+    `way` is the layer's way of scoring, if that has been found before.
+    """
     layer, device = stop.layer, batch.targets.device
-    few = batch.slice(0, 64)
+    few = batch.slice(0, tiling.examples(64))
     outputs = few.clone().call(tapes.module)
     unit = _output_unit(task, outputs, few.targets)
     if layer.weight:
-        arrays, size = whiten(layer, tapes.module, batch, task.seed)
+        arrays, size = whiten(layer, tapes.module, batch, task.seed, tiling.examples(CHUNK))
         largest = REACH * max(size, unit * layer.head) / math.sqrt(stop.cut.directions) or 1.0
         frame = Frame(largest, basis=arrays["basis"], offset=arrays["offset"], odds=arrays["odds"])
     else:
@@ -41,16 +45,26 @@ def measure_frame(
     scale, noise = largest * share, torch.Generator().manual_seed(task.seed % 2**32)
     for attempt in range(2):  # the second corrects for a response that is not linear
         block = replace(frame, scale=scale).block(layer, everything, task.seed, attempt, device)
-        rows = STEP * torch.randn(2, block.width, generator=noise).to(device)
+        rows = STEP * torch.randn(2, block.width, generator=noise).to(device, non_blocking=True)
         moved = torch.cat(list(Loop(tapes.module, tapes.parameters, block, few).outputs(rows)))
         change = float((moved.float() - outputs.float()).square().mean().sqrt())
         factor = STEP * unit / change if 0 < change < math.inf else 1.0 if change == 0 else 0.1
         scale = min(scale * factor, largest * share)
     frame = replace(frame, scale=scale / share)
-    if way is None:
-        block = frame.block(layer, stop.cut, task.seed, 1, device)
-        way = fastest_way(tapes, block, batch)[0] if task.fused else "loop"
-    return replace(frame, way=way)
+    if way or not task.fused:
+        return None, replace(frame, way=way or "loop")
+    way, reason = fastest_way(tapes, frame.block(layer, stop.cut, task.seed, 1, device), batch)
+    notice = loop_notice(f"The layer {layer.name!r}", reason, task.forward_cost / stop.cost)
+    return notice if reason and not task.looped else None, replace(frame, way=way)
+
+
+def loop_notice(what: str, reason: str, ratio: float) -> str:
+    """`ratio` is the loop's arithmetic, as a multiple of the fused evaluator's."""
+    more = f", which is {ratio:,.0f} times the arithmetic" if ratio >= 2 else ""
+    return (
+        f"{what} is scored in a plain loop, which is slower: {reason}. "
+        f"Each candidate takes a whole forward pass of its own{more}."
+    )
 
 
 def _output_unit(task: NetworkTask, outputs: Tensor, targets: Tensor) -> float:

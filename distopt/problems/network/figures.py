@@ -7,16 +7,15 @@ from torch import Tensor
 
 from distopt.data import Batch, Source
 from distopt.problems.objectives import Objective
+from distopt.profiles import PROFILES
 
-CHUNK = {"cpu": 128, "cuda": 1024}
 
-
-def predict(forward: Callable[[Batch], Tensor], source: Source) -> tuple[Tensor, Tensor]:
-    """The outputs and the targets of all of `source`."""
+def predict(
+    forward: Callable[[Batch], Tensor], source: Source, chunk: int = PROFILES["cpu"].chunk
+) -> tuple[Tensor, Tensor]:
+    """The outputs and the targets of all of `source`, from `chunk` examples at a time."""
     with torch.no_grad():
-        pairs = [
-            (forward(batch), batch.targets) for batch in source.chunks(CHUNK[source.device.type])
-        ]
+        pairs = [(forward(batch), batch.targets) for batch in source.chunks(chunk)]
     outputs, targets = zip(*pairs, strict=True)
     return torch.cat(outputs), torch.cat(targets)
 
@@ -25,4 +24,6 @@ def figures(
     outputs: Tensor, targets: Tensor, loss: Objective, metrics: Mapping[str, Objective]
 ) -> dict[str, float]:
     """`loss` and each metric, over all examples at once."""
-    return {name: float(each(outputs, targets)) for name, each in {"loss": loss, **metrics}.items()}
+    named = {"loss": loss, **metrics}
+    values = torch.stack([each(outputs, targets).double() for each in named.values()])
+    return dict(zip(named, values.tolist(), strict=True))

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distopt.data import Batch
+from distopt.devices import download, upload
 from distopt.population.streams import generator
 from distopt.problems.evaluate.blocks import Block, PlainBlock, Span, UnitBlock
 from distopt.problems.network.layers import Layer
@@ -23,6 +24,8 @@ RANK = 384
 """The most directions of a layer's input that a frame keeps."""
 SAMPLES = 2048
 """Inputs, or patches of them, from which the directions are found."""
+CHUNK = 128
+"""The examples in a pass that collects them."""
 DAMPING = 0.3
 """Added to each direction's variance, as a share of the mean, so that weak ones stay calm."""
 FAVOUR = 1.25
@@ -64,8 +67,7 @@ class Frame:
         )
         chosen = np.sort(np.argsort(-keys, kind="stable")[: cut.directions])
         basis, offset = (
-            torch.from_numpy(part[chosen] * self.scale).to(device)
-            for part in (self.basis, self.offset)
+            upload(part[chosen] * self.scale, device) for part in (self.basis, self.offset)
         )
         return UnitBlock(layer.weight, layer.bias, range(start, start + cut.units), basis, offset)
 
@@ -96,7 +98,7 @@ def spreads(layer: Layer, parameters: Mapping[str, Tensor]) -> dict[str, float]:
 
 
 def whiten(
-    layer: Layer, network: nn.Module, batch: Batch, seed: int
+    layer: Layer, network: nn.Module, batch: Batch, seed: int, chunk: int = CHUNK
 ) -> tuple[dict[str, np.ndarray], float]:
     """A frame's arrays from the layer's inputs on `batch`, and the size of its outputs there."""
     rng = generator(seed, "whiten")
@@ -104,14 +106,14 @@ def whiten(
     samples, powers = [], []
 
     def watch(_: nn.Module, inputs: tuple[Any, ...], outputs: Tensor) -> None:
-        count = SAMPLES * min(128, batch.size) // batch.size
+        count = SAMPLES * min(chunk, batch.size) // batch.size
         samples.append(_sample(module, inputs[0], count, rng))
         powers.append(outputs.square().mean())
 
     with module.register_forward_hook(watch):
-        for start in range(0, batch.size, 128):
+        for start in range(0, batch.size, chunk):
             if batch.size - start > 1 or not start:  # BatchNorm refuses a single example
-                batch.slice(start, start + 128).clone().call(network)
+                batch.slice(start, start + chunk).clone().call(network)
     x = torch.cat(samples).nan_to_num(0, 0, 0)
     mean = x.mean(0) if layer.bias else torch.zeros_like(x[0])
     variances, axes = _principal(x - mean, rng)
@@ -126,7 +128,7 @@ def whiten(
         for name, value in (("basis", 0.0), ("offset", 1.0), ("odds", 1e9)):
             arrays[name] = torch.cat([arrays[name], torch.full_like(arrays[name][:1], value)])
     size = float(torch.stack(powers).mean().sqrt().nan_to_num(0, 0, 0))
-    return {name: array.cpu().numpy() for name, array in arrays.items()}, size
+    return dict(zip(arrays, download(list(arrays.values())), strict=True)), size
 
 
 def _sample(module: nn.Module, inputs: Tensor, count: int, rng: np.random.Generator) -> Tensor:
@@ -143,14 +145,14 @@ def _sample(module: nn.Module, inputs: Tensor, count: int, rng: np.random.Genera
         vectors = inputs.reshape(-1, 1, 1, inputs.shape[-1])
     total = vectors.shape[:3].numel()
     picks = np.unravel_index(rng.choice(total, min(count, total), replace=False), vectors.shape[:3])
-    return vectors[tuple(torch.from_numpy(pick) for pick in picks)].flatten(1)
+    return vectors[upload(np.stack(picks), inputs.device).unbind()].flatten(1)
 
 
 def _principal(x: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     """The largest variances `[k]` of the rows of `x`, and their directions `[k, fan_in]`."""
     span = None
     if x.shape[1] > RANK:  # a randomised range finder keeps the eigenproblem small
-        probes = torch.from_numpy(rng.standard_normal((len(x), RANK), np.float32)).to(x.device)
+        probes = upload(rng.standard_normal((len(x), RANK), np.float32), x.device)
         span = torch.linalg.qr(x.T @ probes).Q
         x = x @ span
     variances, axes = torch.linalg.eigh((x.T @ x / len(x)).double())

@@ -8,19 +8,16 @@ from dataclasses import dataclass
 
 from distopt.problems.network.frames import Cut, directions
 from distopt.problems.network.layers import TOUCH, Layer
+from distopt.profiles import Sizing
 
 HEAD_WIDTH = 400
 DIRECTIONS = 30
 """Of a hidden layer's input, in one block."""
-WIDEST = 512
+NARROWEST, WIDEST = 100, 512
 PLAIN_WIDTH = 1024
+"""All these grow with a sizing's `scale`, the least width of a hidden block from nothing."""
 LOSS_COST = 2_500
 """What the loss costs for one candidate on one example."""
-CANDIDATE_COST = 1.5e7
-"""A batch is as large as lets one candidate cost about this much."""
-SHARED_COST = 5e9
-"""Or lets the one forward pass that all candidates share cost this much."""
-BATCHES = (128, 2048)
 HEAD_SHARE = 0.4
 """Of the work. The other layers share the rest by the square root of their sizes."""
 HEAD_BLOCKS = 4
@@ -39,6 +36,8 @@ class Stop:
     cut: Cut
     cost: float
     """Of one candidate on one example."""
+    widest: int
+    """The largest activation of one candidate on one example."""
     batch_size: int
     share: float = 1.0
     """Of the work."""
@@ -49,19 +48,24 @@ class Stop:
 
 
 def plan_stops(
-    layers: tuple[Layer, ...], forward_cost: float, batch_size: int | None
+    layers: tuple[Layer, ...], forward_cost: float, batch_size: int | None, sizing: Sizing
 ) -> list[Stop]:
     heads = sum(math.sqrt(layer.size) for layer in layers if layer.head)
     others = sum(math.sqrt(layer.size) for layer in layers if not layer.head)
-    stops = []
+    stops, profile = [], sizing.profile
+    fewest, most = profile.batches
     for layer in layers:
-        cut, cost = _cut(layer)
-        fitting = min(CANDIDATE_COST / cost, SHARED_COST / forward_cost)
-        size = min(max(1 << round(math.log2(max(fitting, 1))), BATCHES[0]), BATCHES[1])
+        cut, cost = _cut(layer, sizing.scale)
+        fitting = min(profile.candidate_cost / cost, profile.shared_cost / forward_cost)
+        size = min(max(1 << round(math.log2(max(fitting, 1))), fewest), most)
         share = HEAD_SHARE / heads if layer.head else (1 - HEAD_SHARE) / others
         blocks, inherit = (HEAD_BLOCKS, 1.0) if layer.head else (1, HIDDEN_INHERIT)
+        # A step of one size is spread over more coordinates than the defaults were tuned on.
+        inherit *= math.sqrt(cut.width / _cut(layer, 1)[0].width)
         share *= math.sqrt(layer.size)
-        stops.append(Stop(layer, cut, cost, batch_size or size, share, blocks, inherit))
+        own = (layer.units if layer.head else cut.units) * layer.positions if layer.weight else 0
+        widest = max(own, layer.later_widest)
+        stops.append(Stop(layer, cut, cost, widest, batch_size or size, share, blocks, inherit))
     return stops
 
 
@@ -73,16 +77,17 @@ def next_stop(stops: list[Stop], visits: list[int], work: list[float]) -> int:
     return min(reversed(range(len(stops))), key=lambda at: work[at] / stops[at].share)
 
 
-def _cut(layer: Layer) -> tuple[Cut, float]:
+def _cut(layer: Layer, scale: int) -> tuple[Cut, float]:
     fixed = layer.later_cost + LOSS_COST
     if layer.weight is None:
-        return Cut(min(layer.size, PLAIN_WIDTH)), fixed + layer.next_cost + 2 * layer.size
+        return Cut(min(layer.size, PLAIN_WIDTH * scale)), fixed + layer.next_cost + 2 * layer.size
     if layer.head:
-        units = min(layer.units, HEAD_WIDTH // 16)
-        cut = Cut(units, min(directions(layer), HEAD_WIDTH // units))
+        units = min(layer.units, HEAD_WIDTH * scale // 16)
+        cut = Cut(units, min(directions(layer), HEAD_WIDTH * scale // units))
         return cut, fixed + layer.positions * (2 * cut.width + TOUCH * layer.units)
-    count = min(directions(layer), DIRECTIONS)
+    count = min(directions(layer), round(DIRECTIONS * math.sqrt(scale)))
     unit = layer.positions * (2 * count + TOUCH) + layer.next_cost / layer.units
     # Units are added until they cost as much as what follows them costs anyway.
-    units = min(max(2, round(fixed / unit)), WIDEST // count, layer.units)
+    narrowest, widest = NARROWEST * (scale - 1), WIDEST * scale
+    units = min(max(2, round(fixed / unit), narrowest // count), widest // count, layer.units)
     return Cut(units, count), fixed + units * unit

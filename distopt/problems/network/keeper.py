@@ -6,18 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distopt.data import Source
+from distopt.data import Batch, Source
 from distopt.population.crew import Seat
 from distopt.population.streams import subseed
-from distopt.problems.evaluate.check import fastest_forward
 from distopt.problems.network.figures import figures, predict
-from distopt.problems.network.replica import Replica
+from distopt.problems.network.replica import Replica, even_chunks
 from distopt.problems.network.task import NetworkTask
+from distopt.problems.network.tiling import Tiling
 from distopt.refine.trainer import Trainer
 from distopt.report import Handover, Portrait
 
 PROBE = 512
 """Training examples in the fixed batch that judges stagnation and hand-overs."""
+NORM_CHUNK = 256
+"""Examples in a pass that measures BatchNorm's statistics."""
 RECENCY = 10
 """The running average reaches back over about one part in this many of the run."""
 
@@ -25,14 +27,12 @@ RECENCY = 10
 class Keeper:
     """Works on a replica of its own, which is laid out for speed with one set of weights."""
 
-    def __init__(self, task: NetworkTask, train: Source, seat: Seat) -> None:
-        self.task, self.train, self.seat = task, train, seat
+    def __init__(self, task: NetworkTask, train: Source, seat: Seat, tiling: Tiling) -> None:
+        self.task, self.train, self.seat, self.tiling = task, train, seat, tiling
         self.twin = Replica(task.module, task.untrained_norms, train.device)
         self.val = task.data.val.to(train.device)
         self.batch = train.batch(subseed(task.seed, "probe"), 0, PROBE)
         self.twin.prefer_channels_last(self.batch.slice(0, 2))
-        with self.twin.exported() as module:
-            self.forward = fastest_forward(module, self.batch)
         self.best: dict[str, Tensor] = {}
         self.best_figures: dict[str, float] = {}
         self.average: Tensor | None = None
@@ -61,17 +61,15 @@ class Keeper:
             if candidate is not None:
                 self.twin.wear(candidate)
                 if not first:  # the first is the model exactly as it came
-                    self.twin.measure_statistics(self.batch)
+                    self.twin.measure_statistics(self.batch, self.tiling.examples(NORM_CHUNK))
                 found.append(self._consider())
         return min(found, key=lambda each: self._signed(each["loss"]))
 
     def probe(self, weights: Tensor) -> float:
         """The loss on the probe batch, with the user's sign."""
         self.twin.wear(weights)
-        if self.twin.norms:
-            outputs = self.batch.clone().call(self.twin.module)
-        else:
-            outputs = self.forward(self.batch)
+        chunks = even_chunks(self.batch, self.tiling.examples(PROBE))
+        outputs = torch.cat([self._forward(chunk) for chunk in chunks])
         return float(self.task.objective(outputs, self.batch.targets))
 
     def refine(self, weights: Tensor, **turn: Any) -> tuple[Handover, Tensor]:
@@ -88,7 +86,7 @@ class Keeper:
         threads = torch.get_num_threads()
         torch.set_num_threads(max(threads, self.seat.host_threads * self.task.fused))
         try:
-            with self.twin.learning() as module:
+            with self.twin.learning() as module, self.task.arithmetic(self.train.device):
                 steps = self.trainer.train(module, self._note_twin, **turn)
         finally:
             torch.set_num_threads(threads)
@@ -163,7 +161,11 @@ class Keeper:
 
     def _figures(self, source: Source) -> dict[str, float]:
         with self.twin.exported():
-            return figures(*predict(self.forward, source), self.task.objective, self.task.metrics)
+            found = predict(self._forward, source, self.tiling.examples(self.tiling.profile.chunk))
+        return figures(*found, self.task.objective, self.task.metrics)
+
+    def _forward(self, batch: Batch) -> Tensor:
+        return batch.clone().call(self.twin.module)
 
     def _signed(self, loss: float) -> float:
         return signed(loss, self.task.objective.maximize)

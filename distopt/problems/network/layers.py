@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from distopt.data import Batch
+from distopt.data.batch import parts
 from distopt.errors import InputError
 from distopt.names import unknown
 
@@ -29,6 +30,8 @@ class Layer:
     """Of the next layer that mixes channels."""
     later_cost: float = 0
     """Of all that comes after that."""
+    later_widest: int = 0
+    """The largest output of any layer after it."""
     head: bool = False
     """Whether no layer that mixes channels comes after it."""
 
@@ -45,6 +48,8 @@ class Layer:
 class Survey:
     layers: tuple[Layer, ...]
     forward_cost: float
+    widest: int
+    """The most numbers in an input, or in the output of a module with weights, for one example."""
 
     def choose(self, layers: str | list[str]) -> tuple[Layer, ...]:
         """The layers that the `layers` setting names."""
@@ -98,6 +103,7 @@ def survey(model: nn.Module, batch: Batch) -> Survey:
             continue
         following = next((other for other in mixing if other > at), None)
         facts: dict[str, Any] = {"head": following is None and at >= max(mixing, default=0)}
+        facts["later_widest"] = round(max((order.get(m, 0) for m in modules[at + 1 :]), default=0))
         if following is not None:
             outputs = order[modules[following]] * TOUCH
             facts["next_cost"] = costs[following] - outputs
@@ -111,7 +117,9 @@ def survey(model: nn.Module, batch: Batch) -> Survey:
         layers.append(Layer(module_names[module] or "model", sizes, **facts))
     if not layers:
         raise InputError("The model has no parameter with requires_grad, so nothing to train.")
-    return Survey(tuple(layers), max(sum(costs), 2.0 * sum(layer.size for layer in layers)))
+    forward_cost = max(sum(costs), 2.0 * sum(layer.size for layer in layers))
+    widest = max(1, *order.values(), *(part[0].numel() for part in parts(batch.inputs)))
+    return Survey(tuple(layers), forward_cost, round(widest))
 
 
 def _takes_directly(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> bool:

@@ -75,7 +75,7 @@ class Practice:
             moments = [self._parts(m[at]), self._parts(v[at])]
             self._wear(x[at])
             load_moments(trainer.optimizer, self.parameters, moments, own["taken"])
-            with self.twin.learning() as module:
+            with self.twin.learning() as module, self.task.arithmetic(x.device):
                 trainer.train(module, key=key)
             read_moments(trainer.optimizer, self.parameters, moments)
             for span, part in zip(self.spans, self._parts(x[at]), strict=True):

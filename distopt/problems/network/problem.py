@@ -1,20 +1,21 @@
 """A network as every agent actor holds it."""
 
+from collections.abc import Callable
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, wraps
 from statistics import NormalDist
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from distopt.data import Batch
-from distopt.errors import RunError
+from distopt.devices import device_of, gpu_arithmetic
 from distopt.population.crew import Seat
 from distopt.population.streams import subseed
 from distopt.problems.evaluate.blocks import Block, Piece, PlainBlock, SwitchedBlock
-from distopt.problems.evaluate.fused import ROOM, Fused, Tapes
+from distopt.problems.evaluate.fused import Fused, Tapes
 from distopt.problems.evaluate.loop import Loop, wearing
 from distopt.problems.network.calibrate import measure_frame
 from distopt.problems.network.frames import SAMPLES, Frame
@@ -22,6 +23,27 @@ from distopt.problems.network.keeper import Keeper
 from distopt.problems.network.practice import Practice
 from distopt.problems.network.replica import Replica
 from distopt.problems.network.task import NetworkTask
+from distopt.problems.network.tiling import Tiling
+from distopt.profiles import profile_of
+
+P, T = ParamSpec("P"), TypeVar("T")
+Method = Callable[Concatenate["NetworkProblem", P], T]
+
+
+def _on_device(method: Method[P, T]) -> Method[P, T]:
+    """Run in full float32, and again with smaller tiles for as long as memory runs out."""
+
+    @wraps(method)
+    def attempts(self: "NetworkProblem", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with gpu_arithmetic(self.device):
+            while True:
+                try:
+                    return method(self, *args, **kwargs)
+                except torch.OutOfMemoryError:
+                    self._scoring = self._earlier = None
+                    self.tiling.shrink()
+
+    return attempts
 
 
 class NetworkProblem:
@@ -35,11 +57,11 @@ class NetworkProblem:
 
     def __init__(self, task: NetworkTask, seat: Seat) -> None:
         self.task, self.seat = task, seat
-        self.device = torch.device(seat.device)
+        self.device = device_of(seat.device)
         self.replica = Replica(task.module, task.untrained_norms, self.device)
         self.tapes = Tapes(self.replica.module, self.replica.parameters)
         self.train = task.data.train.to(self.device)
-        self.room = ROOM[self.device.type]
+        self.tiling = Tiling(profile_of(self.device), task.widest)
         self.frames: dict[int, Frame] = {}
         self.place: tuple[int, int, float] | None = None  # `enter`'s arguments
         self.cursor = 0
@@ -47,7 +69,7 @@ class NetworkProblem:
         self._earlier: Fused | None = None  # the last on this batch, which has served one layer
         if seat.index == 0:
             with torch.no_grad():
-                self.keeper = Keeper(task, self.train, seat)
+                self.keeper = Keeper(task, self.train, seat, self.tiling)
 
     @cached_property
     def practice(self) -> Practice:
@@ -70,20 +92,21 @@ class NetworkProblem:
         """Take up the batch that starts at this place in the stream of training examples."""
         self.cursor, self._scoring, self._earlier = cursor, None, None
 
+    @_on_device
     def score(self, rows: Tensor) -> Tensor:
-        while True:
-            try:
-                return self._score(rows)
-            except torch.OutOfMemoryError:
-                self.room, self._scoring, self._earlier = self.room // 4, None, None
-                if self.room < 1024:
-                    raise RunError(
-                        "The GPU has no memory left for one candidate's batch."
-                    ) from None
+        with self.task.arithmetic(self.device):
+            return self._score(rows)
+
+    def evaluator(self) -> tuple[Fused | Loop, Batch]:
+        """For the present block and batch."""
+        self._scoring = self._scoring or self._prepare()
+        return self._scoring
 
     def commit(self, row: Tensor, share: float) -> None:
         """Move the base network by a multiple of a row."""
-        for piece in self.block.pieces(row.nan_to_num(0, 0, 0) * share):
+        row = row.nan_to_num(0, 0, 0) * share
+        # Unlike cards add up a product in other orders, and their replicas would drift apart.
+        for piece in self.block.pieces(row if row.is_cpu else row.double()):
             piece.of(self.replica.parameters).add_(piece.delta[0])
         self._scoring = None
         if self.seat.index == 0 and not self.task.whole:
@@ -98,18 +121,23 @@ class NetworkProblem:
 
     # On the first actor.
 
-    def measure(self, stop: int, visit: int) -> tuple[None, Frame]:
+    @_on_device
+    def measure(self, stop: int, visit: int) -> tuple[str | None, Frame]:
         plan, known = self.task.stops[stop], self.frames.get(stop)
         count = max(128, SAMPLES // plan.layer.positions) if plan.layer.weight else 64
         batch = self.train.batch(subseed(self.task.seed, "frames"), visit * SAMPLES, count)
-        return None, measure_frame(self.task, plan, self.tapes, batch, known.way if known else None)
+        way = known.way if known else None
+        return measure_frame(self.task, plan, self.tapes, batch, way, self.tiling)
 
+    @_on_device
     def review(self, row: Tensor | None, share: float) -> dict[str, float]:
         return self.keeper.review(self._weights(row, share))
 
+    @_on_device
     def probe(self, row: Tensor | None, share: float) -> float:
         return self.keeper.probe(self._weights(row, share))
 
+    @_on_device
     def refine(self, row: Tensor | None, share: float, **turn: Any) -> tuple[Any, np.ndarray]:
         handover, weights = self.keeper.refine(self._weights(row, share), **turn)
         assert self.keeper.trainer
@@ -118,12 +146,14 @@ class NetworkProblem:
     def refiners(self, rivals: tuple[str, ...]) -> list[dict[str, Any]]:
         return self.practice.refiners(rivals)
 
+    @_on_device
     def revalidate(self) -> dict[str, float]:
         return self.keeper.revalidate()
 
     def exhibit(self) -> Any:
         return self.keeper.best, self.keeper.portrait()
 
+    @_on_device
     def outcome(self) -> Any:
         return self.keeper.outcome()
 
@@ -135,6 +165,7 @@ class NetworkProblem:
             "frames": {stop: asdict(frame) for stop, frame in self.frames.items()},
             "place": self.place,
             "cursor": self.cursor,
+            "divisor": self.tiling.divisor,
         }
         return {"shared": shared, "keeper": self.keeper.state()}
 
@@ -143,6 +174,7 @@ class NetworkProblem:
         self.adopt(shared["weights"])
         self.frames = {stop: Frame(**frame) for stop, frame in shared["frames"].items()}
         self.seek(shared["cursor"])
+        self.tiling.divisor = shared.get("divisor", 1) if self.device.type != "cpu" else 1
         if shared["place"] is not None:
             self.enter(*shared["place"])
         if self.seat.index == 0:
@@ -156,7 +188,7 @@ class NetworkProblem:
             return self.replica.weights()
 
     def _score(self, rows: Tensor) -> Tensor:
-        evaluator, batch = self._scoring = self._scoring or self._prepare()
+        evaluator, batch = self.evaluator()
         objective = self.task.objective
         values = torch.cat(
             [objective.stack(tile, batch.targets) for tile in evaluator.outputs(rows)]
@@ -184,12 +216,10 @@ class NetworkProblem:
         task, stop = self.task, self.place[0]
         batch = self.train.batch(task.seed, self.cursor, task.stops[stop].batch_size)
         way = self.frames[stop].way if task.fused else "loop"
+        bfloat16, replica = task.precision == "bfloat16", self.replica
         if way == "loop":
-            loop = Loop(
-                self.replica.module, self.replica.parameters, self.block, batch, task.bfloat16
-            )
-            return loop, batch
-        options: dict[str, Any] = {"room": self.room, "bfloat16": task.bfloat16}
+            return Loop(replica.module, replica.parameters, self.block, batch, bfloat16), batch
+        options: dict[str, Any] = {"room": self.tiling.room, "bfloat16": bfloat16}
         fused = Fused(self.tapes, self.block, batch, split=way == "tiled", **options)
         if self._earlier:
             fused.take_over(self._earlier)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -25,11 +26,21 @@ def untrained_norms(module: nn.Module) -> list[str]:
     ]
 
 
+def even_chunks(batch: Batch, size: int) -> list[Batch]:
+    """Parts of `size` examples or a few more, since BatchNorm makes little of a short last one."""
+    count = max(1, batch.size // size)
+    edges = [batch.size * at // count for at in range(count + 1)]
+    return [batch.slice(start, stop) for start, stop in pairwise(edges)]
+
+
 class Replica:
     """At rest it is ready to score: dropout off, untrained BatchNorm on the batch's statistics."""
 
     def __init__(self, module: nn.Module, untrained: list[str], device: torch.device) -> None:
         self.module = copy.deepcopy(module).to(device).to(memory_format=torch.contiguous_format)
+        for part in self.module.modules():  # `to` leaves tensors that are plain attributes behind
+            own = vars(part)
+            own |= {name: it.to(device) for name, it in own.items() if type(it) is Tensor}
         self.norms: list[Any] = [self.module.get_submodule(name) for name in untrained]
         self.parameters: dict[str, Tensor] = {
             name: p for name, p in self.module.named_parameters() if p.requires_grad
@@ -59,18 +70,20 @@ class Replica:
                 continue
             return
 
-    def measure_statistics(self, batch: Batch) -> None:
+    def measure_statistics(self, batch: Batch, chunk: int) -> None:
         """Give untrained BatchNorm the running statistics of these weights on training data."""
         if self.norms:
             momenta = [norm.momentum for norm in self.norms]
             for norm in self.norms:
                 norm.track_running_stats, norm.momentum = True, None  # a plain mean of chunks
                 norm.reset_running_stats()
-            for chunk in range(max(1, batch.size // 256)):
-                batch.slice(256 * chunk, 256 * chunk + 256).clone().call(self.module)
-            for norm, momentum in zip(self.norms, momenta, strict=True):
-                norm.momentum = momentum
-            self._rest()
+            try:
+                for part in even_chunks(batch, chunk):
+                    part.clone().call(self.module)
+            finally:
+                for norm, momentum in zip(self.norms, momenta, strict=True):
+                    norm.momentum = momentum
+                self._rest()
 
     @contextmanager
     def exported(self) -> Iterator[nn.Module]:

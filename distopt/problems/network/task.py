@@ -1,12 +1,18 @@
 """All that an actor needs to search a network."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from distopt.data import Data
+from distopt.data.arrays import ArraySource
+from distopt.devices import gpu_arithmetic
+from distopt.problems.evaluate.loop import Precision
 from distopt.problems.network.itinerary import Stop
 from distopt.problems.objectives import Objective
+from distopt.profiles import Sizing
 from distopt.refine.settings import Refiner
 
 
@@ -20,18 +26,31 @@ class NetworkTask:
     objective: Objective
     metrics: dict[str, Objective]
     weight_decay: float
+    sizing: Sizing
     stops: list[Stop]
     whole: bool
     """Whether the one stop is the whole weight vector."""
     forward_cost: float
-    fixed_batch: bool
-    """Whether every batch is the same, so that a loss stays true."""
+    widest: int
+    """The largest activation, for one example."""
     link_share: float | None
     fused: bool
     """False for `evaluator="loop"`, which also promises the same bits on any number of actors."""
-    bfloat16: bool
+    looped: bool
+    """Whether the user has been told that the model as a whole cannot be fused."""
+    precision: Precision
     seed: int
     refiner: Refiner | None
     refiner_objective: Objective
     refined: tuple[str, ...]
     """The parameters that the refiner trains."""
+
+    @property
+    def fixed_batch(self) -> bool:
+        """Whether every batch is the same, so that a loss stays true."""
+        train = self.data.train
+        return isinstance(train, ArraySource) and train.size <= self.stops[0].batch_size
+
+    def arithmetic(self, device: torch.device) -> AbstractContextManager[None]:
+        """For candidates and gradient steps."""
+        return gpu_arithmetic(device, tf32=self.precision != "float32")

@@ -1,0 +1,58 @@
+"""The cores and the memory that a network's search asks for."""
+
+import math
+from statistics import harmonic_mean
+
+from distopt.api.settings import Settings
+from distopt.problems.network.task import NetworkTask
+from distopt.problems.network.tiling import Tiling
+from distopt.profiles import PROFILES
+from distopt.runtime.placement import Request
+
+ACTOR_COST = 1e8
+"""What each actor's messages add to a generation, in floating-point operations."""
+THREAD_COST = 2.5e8
+"""The operations in a gradient step that are worth one more thread."""
+ALIVE = 2.0
+"""The activations that are alive at once, as a multiple of the largest."""
+
+
+def request_for(settings: Settings, task: NetworkTask) -> Request:
+    assert settings.population
+    widest = max(stop.cut.width for stop in task.stops) * (1 if task.link_share is None else 2)
+    weights = sum(p.numel() * p.element_size() for p in task.module.parameters())
+    data = task.data
+    return Request(
+        actors=settings.actors,
+        population=settings.population,
+        device=settings.device,
+        gpus=settings.gpus,
+        hide_gpus=True,
+        useful_cores=_useful_cores(settings.population, task),
+        threads=None if task.fused else 1,
+        # Replicas, the best and the average, a tile of candidates, and an optimiser's state.
+        actor_bytes=weights * (16 if task.refiner else 12) + 100_000_000,
+        agent_bytes=4 * widest * settings.algorithm.slots,
+        node_bytes=data.train.nbytes + data.val.nbytes,
+        **_tile_bytes(task),
+    )
+
+
+def _useful_cores(population: int, task: NetworkTask) -> int:
+    plain = task.looped or not task.fused
+    costs = [(task.forward_cost if plain else it.cost) * it.batch_size for it in task.stops]
+    work = population * harmonic_mean(costs, [stop.share for stop in task.stops])
+    cores = math.sqrt(work / ACTOR_COST)  # at which work / cores + messages is least
+    if task.refiner:  # its steps take a host's cores, and may be most of the run
+        step = 3 * task.forward_cost * (task.refiner.batch_size or 64)
+        cores = max(cores, 1 + step / THREAD_COST)
+    return max(1, int(cores))
+
+
+def _tile_bytes(task: NetworkTask) -> dict[str, int]:
+    tiling, size = Tiling(PROFILES["cuda"], task.widest), task.data.train.size or math.inf
+    candidate = max(stop.widest * min(stop.batch_size, size) for stop in task.stops)
+    return {
+        "candidate_bytes": round(4 * ALIVE * candidate),
+        "tile_bytes": round(4 * ALIVE * tiling.room),
+    }

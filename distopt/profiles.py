@@ -1,0 +1,82 @@
+"""What work costs on each kind of device, and so how large its pieces are."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+Kind = Literal["cpu", "cuda"]
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Costs are in floating-point operations: counted, never timed, so that a run repeats."""
+
+    # The search. A run keeps these for life, also if it is resumed on another kind of device.
+    generation_cost: float
+    """A generation's messages and kernel launches."""
+    frame_cost: float
+    """The same for measuring a layer's frame, with its waits for the device."""
+    candidate_cost: float
+    """A batch is as large as lets one candidate cost about this much,"""
+    shared_cost: float
+    """or lets the one forward pass that all candidates share cost this much."""
+    batches: tuple[int, int]
+    """The fewest and the most examples in a block's batch."""
+    scale: int
+    """The most by which the population, and with it each block, grows to fill the device."""
+    settling: int
+    """The blocks over which steps keep their first size."""
+
+    # Tiles. These follow the device that does the work.
+    activation_tile: int
+    """The numbers in the largest activation of a tile of candidates. A CPU's cache holds them."""
+    row_tile: int
+    """The numbers of each slot that a move touches at a time."""
+    chunk: int
+    """The most examples that are validated at a time."""
+
+
+PROFILES: dict[Kind, Profile] = {
+    "cpu": Profile(
+        generation_cost=4e8,
+        frame_cost=0,
+        candidate_cost=1.5e7,
+        shared_cost=5e9,
+        batches=(128, 2048),
+        scale=1,
+        settling=50,
+        activation_tile=1 << 21,
+        row_tile=1 << 17,
+        chunk=128,
+    ),
+    "cuda": Profile(
+        generation_cost=4e10,
+        frame_cost=6e11,
+        candidate_cost=1e8,
+        shared_cost=5e11,
+        batches=(128, 8192),
+        scale=8,
+        settling=50,
+        activation_tile=1 << 28,
+        row_tile=1 << 25,
+        chunk=8192,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """What a run's blocks and batches were sized for. It is stored with the run."""
+
+    device: Kind = "cpu"
+    scale: int = 1
+    """The population, as a multiple of the algorithm's own, that the blocks are wide enough for."""
+
+    @property
+    def profile(self) -> Profile:
+        return PROFILES[self.device]
+
+
+def profile_of(device: torch.device) -> Profile:
+    return PROFILES["cpu" if device.type == "cpu" else "cuda"]
