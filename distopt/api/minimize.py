@@ -1,24 +1,28 @@
 """`minimize`: the same algorithms on a plain function."""
 
 import copy
+import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from distopt.api.settings import SearchSettings
+from distopt.driver.hooks import Hooks
 from distopt.driver.job import Job
 from distopt.driver.loop import Driver
 from distopt.driver.signals import Signals
+from distopt.driver.snapshot import AnyTeam
 from distopt.engine.coordinator import Search
 from distopt.engine.course import FunctionCourse
 from distopt.errors import InputError
 from distopt.population.crew import Seat
-from distopt.problems.function import FunctionProblem
+from distopt.problems.function import FunctionProblem, Point
 from distopt.runs.folder import RunFolder
+from distopt.runs.history import History
 from distopt.runs.log import RunLog
 from distopt.runs.progress import Progress
 from distopt.runtime.placement import Request
@@ -36,7 +40,12 @@ class Minimum:
     generations: int
     stopped_by: str
     findings: dict[str, Any]
-    history: list[dict[str, Any]] = field(repr=False)
+    _log: History = field(repr=False, compare=False)
+
+    @cached_property
+    def history(self) -> list[dict[str, Any]]:
+        """A line of figures for each generation."""
+        return list(self._log)
 
 
 def minimize(
@@ -47,24 +56,41 @@ def minimize(
     `f` maps `[n, d]` float64 points to `[n]` losses, in torch or NumPy. Of `fit`'s settings it
     takes `algorithm`, `population`, the limits, `seed`, `callbacks`, `actors`, `address` and
     `evaluator`. It runs in this process unless `actors` is set, and by default for 20,000
-    evaluations.
+    evaluations. Ctrl-C ends it early, with the best point so far.
     """
     job = function_job(f, bounds, settings)
+    progress, found = Progress(enabled=False), _BestSoFar()
     with RunFolder.temporary() as folder, Signals() as signals, RunLog(folder, {}) as log:
-        ending = Driver(job, folder, log, Progress(enabled=False), signals).run()
+        ending = Driver(job, folder, log, progress, signals, found).run()
         history = log.history()
-    signals.deliver()
+    best = found.point if ending.stopped_by == "signal" else ending.outcome
+    if signals.number and best:
+        progress.notice(f"Stopped. The best loss so far is {best.loss!r}, at {best.x.tolist()}.")
+    if signals.number != signal.SIGINT or not best:
+        signals.deliver()
+    assert best
     report = ending.report
-    loss = min(line["validation"]["loss"] for line in history if "validation" in line)
     return Minimum(
-        ending.outcome,
-        loss,
+        best.x,
+        best.loss,
         report.evaluations,
         report.generation,
         ending.stopped_by,
         ending.findings,
         history,
     )
+
+
+class _BestSoFar(Hooks):
+    """Kept in the driver, because actors in the middle of a generation cannot be asked."""
+
+    point: Point | None = None
+
+    def on_progress(self, team: AnyTeam, workers: int) -> None:
+        points = [team.call_worker(at, "call_problem", "outcome") for at in range(workers)]
+        self.point = min(filter(None, [self.point, *points]), key=lambda it: it.loss, default=None)
+
+    on_abort = on_progress
 
 
 def function_job(f: Callable[[Any], Any], bounds: Any, given: dict[str, Any]) -> Job:

@@ -1,9 +1,12 @@
 """What a finished run gives back."""
 
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
 from torch import nn
+
+from distopt.runs.history import History
 
 
 @dataclass(frozen=True)
@@ -12,8 +15,7 @@ class Result:
 
     model: nn.Module = field(repr=False)
     """The best model on validation data: an ordinary module on the CPU, in eval mode."""
-    history: list[dict[str, Any]] = field(repr=False)
-    """The lines of `metrics.jsonl`."""
+    _log: History = field(repr=False, compare=False)
     out: str | None
     val_loss: float | None
     val_accuracy: float | None
@@ -34,6 +36,11 @@ class Result:
     """The share of the trainable weights that are exactly zero."""
     findings: dict[str, Any]
     """What the algorithm learnt beside the weights, such as the winner's schedule in `pbt`."""
+
+    @cached_property
+    def history(self) -> list[dict[str, Any]]:
+        """The lines of `metrics.jsonl`, read when they are first asked for."""
+        return list(self._log)
 
     def figures(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)[3:]}

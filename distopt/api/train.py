@@ -5,16 +5,17 @@ import shlex
 from typing import Any
 
 from distopt.api.config import OBJECT, from_config, to_config
+from distopt.api.export import Exporter
 from distopt.api.prepare import Prepared, prepare
 from distopt.api.result import Result
 from distopt.api.settings import HARDWARE, LIMITS, Settings
 from distopt.data import Schema
 from distopt.driver.loop import Driver, Ending
 from distopt.driver.signals import Signals
-from distopt.driver.snapshot import AnyTeam
 from distopt.errors import InputError
-from distopt.runs.checkpoints import latest_checkpoint
+from distopt.runs.checkpoints import has_checkpoint, start_again
 from distopt.runs.folder import RunFolder
+from distopt.runs.history import History
 from distopt.runs.log import RunLog
 from distopt.runs.progress import Progress
 
@@ -24,20 +25,17 @@ _CHANGEABLE = {*LIMITS, *HARDWARE, "population", "data", "val", "test"}
 def fit(model: Any, data: Any, **settings: Any) -> Result:
     """Train `model` on `data` with a population of agents. The object passed in is not changed.
 
-    The settings are listed in docs/settings.md and by `distopt settings`. On Ctrl-C or SIGTERM
-    the run is saved, and then `KeyboardInterrupt` or `SystemExit` is raised.
+    The settings are listed in docs/settings.md and by `distopt settings`. On Ctrl-C, SIGTERM or
+    SIGHUP the run is saved, and then `KeyboardInterrupt` or `SystemExit` is raised.
     """
     checked = Settings(model=model, data=data, **settings)
     hint = checked.algorithm.title()
     out = checked.out
     with RunFolder.temporary() if out is False else RunFolder.create(out, hint) as folder:
-        try:
-            prepared = prepare(checked)
-            return _run(prepared, folder, 0)
-        except BaseException:
-            if latest_checkpoint(folder) is None:  # nothing to resume, so `out` is free again
-                folder.discard()
-            raise
+        prepared = prepare(checked)
+        # First of all its files, so that whatever a kill leaves is known for a run.
+        folder.write_config(to_config(prepared.settings, prepared.task))
+        return _run(prepared, folder)
 
 
 def resume(out: str | os.PathLike[str], **settings: Any) -> Result:
@@ -48,25 +46,53 @@ def resume(out: str | os.PathLike[str], **settings: Any) -> Result:
     a Python object is given again.
     """
     with RunFolder.open(out, write=True) as folder:
-        config = folder.read_config()
-        if "space" in config:
-            raise InputError(
-                f"{folder.location} holds a search. Go on with distopt.search(..., resume=True)."
-            )
-        if any(limit in settings for limit in LIMITS):
-            settings = dict.fromkeys(LIMITS) | settings
-        checked = Settings(**from_config(config, folder.location, settings))
-        checkpoint = latest_checkpoint(folder)
-        schema = Schema(**config["schema"])
-        prepared = prepare(checked, schema)
-        _refuse_changes(config, to_config(prepared.settings, prepared.task))
-        return _run(prepared, folder, checkpoint.generation if checkpoint else 0)
+        prepared = _prepare_again(folder, settings)
+        _refuse_lost_checkpoints(folder)
+        return _run(prepared, folder)
+
+
+def finished_result(folder: RunFolder, settings: dict[str, Any]) -> dict[str, Any] | None:
+    """The run's figures, if it has ended and `resume` with these settings would add nothing."""
+    figures = folder.read_result()
+    if not figures or figures.get("stopped_by") == "signal":
+        return None
+    prepared = _prepare_again(folder, settings)
+    old, new = folder.read_config(), to_config(prepared.settings, prepared.task)
+    same = all(old[name] == new[name] for name in _CHANGEABLE.difference(HARDWARE) & old.keys())
+    return figures if same else None
+
+
+def _prepare_again(folder: RunFolder, settings: dict[str, Any]) -> Prepared:
+    config = folder.read_config()
+    if "space" in config:
+        raise InputError(
+            f"{folder.location} holds a search. Go on with `distopt resume`, or with "
+            "distopt.search(..., resume=True)."
+        )
+    if any(limit in settings for limit in LIMITS):
+        settings = dict.fromkeys(LIMITS) | settings
+    checked = Settings(**from_config(config, folder.location, settings))
+    prepared = prepare(checked, Schema(**config["schema"]))
+    _refuse_changes(config, to_config(prepared.settings, prepared.task))
+    return prepared
+
+
+def _refuse_lost_checkpoints(folder: RunFolder) -> None:
+    if has_checkpoint(folder) or not folder.has_model():
+        return
+    figures = folder.read_result() or {}
+    # Format 1 has no checkpoint of a run whose evaluations ended within its first generation.
+    if (figures.get("stopped_by"), figures.get("generations")) != ("evaluations", 1):
+        raise InputError(
+            f"{folder.location} has a model but no checkpoints, so it cannot be resumed. "
+            f"{start_again(folder)}"
+        )
 
 
 def _refuse_changes(old: dict[str, Any], new: dict[str, Any]) -> None:
     if old["architecture"] != new["architecture"]:
         raise InputError("The model's parameters are not those of the run's model.")
-    for name in new.keys() - _CHANGEABLE:
+    for name in sorted(new.keys() - _CHANGEABLE):
         if old[name] != new[name] and OBJECT not in f"{old[name]}{new[name]}":
             raise InputError(
                 f"A resumed run keeps its {name}, which is {old[name]!r:.200}. "
@@ -74,44 +100,32 @@ def _refuse_changes(old: dict[str, Any], new: dict[str, Any]) -> None:
             )
 
 
-def _run(prepared: Prepared, folder: RunFolder, generation: int) -> Result:
+def _run(prepared: Prepared, folder: RunFolder) -> Result:
     settings, task = prepared.settings, prepared.task
     config = to_config(settings, task)
     shown = {name: value for name, value in config.items() if name in Settings.model_fields}
-    metadata = {"schema": task.data.schema.model_dump_json()}
     with (
         Signals() as signals,
-        RunLog(folder, shown, generation) as log,
+        RunLog(folder, shown) as log,
         Progress(settings.progress, task.objective.maximize) as progress,
     ):
         for notice in prepared.notices:
             progress.notice(notice)
-
-        def begin() -> None:
-            folder.write_config(config)
-            folder.remove_result()
-
-        def exhibit(team: AnyTeam, generation: int) -> None:
-            state, portrait = team.call_worker(0, "call_problem", "exhibit")
-            folder.write_model(state, metadata)
-            log.portrait(generation, portrait)
-
-        hook = None if folder.is_temporary else exhibit
-        ending = Driver(prepared.job, folder, log, progress, signals, begin, hook).run()
-        result = _result(prepared, ending, log.history(), folder)
-        log.finish(result.figures())
-        folder.write_result(result.figures())
-        if signals.number and result.out:
-            progress.notice(
-                f"Stopped and saved. To go on: distopt resume {shlex.quote(result.out)}"
-            )
+        hooks = Exporter(task, config, folder, log, progress)
+        ending = Driver(prepared.job, folder, log, progress, signals, hooks).run()
+        folder.keep()
+        if ending.outcome:
+            result = _result(prepared, ending, log.history(), folder)
+            log.finish(result.figures())
+            folder.write_result(result.figures())
+        if signals.number and not folder.is_temporary:
+            where = shlex.quote(folder.location)
+            progress.notice(f"Stopped and saved. To go on: distopt resume {where}")
     signals.deliver()
     return result
 
 
-def _result(
-    prepared: Prepared, ending: Ending, history: list[dict[str, Any]], folder: RunFolder
-) -> Result:
+def _result(prepared: Prepared, ending: Ending, history: History, folder: RunFolder) -> Result:
     state, val, test = ending.outcome
     model = prepared.task.module
     model.load_state_dict(state)
@@ -119,7 +133,7 @@ def _result(
     zeros = sum(int((p == 0).sum()) for p in weights)
     return Result(
         model=model.eval(),
-        history=history,
+        _log=history,
         out=None if folder.is_temporary else folder.location,
         val_loss=val["loss"],
         val_accuracy=val.get("accuracy"),

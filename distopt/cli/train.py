@@ -5,7 +5,7 @@ from typing import Any
 
 from distopt.api import train as training
 from distopt.api.result import Result
-from distopt.api.settings import LIMITS, Settings
+from distopt.api.settings import Settings
 from distopt.cli.words import read_words
 from distopt.errors import InputError
 from distopt.runs.folder import RunFolder
@@ -17,13 +17,10 @@ def train(words: list[str], go_on: bool) -> tuple[Any, str]:
     if go_on and not checked.out:
         raise InputError("--resume needs out=FOLDER, to know which run to go on with.")
     if go_on and checked.out and RunFolder.holds_run(checked.out):
-        with RunFolder.open(checked.out) as folder:
-            figures = folder.read_result()
-            config = folder.read_config()
         given = {name: getattr(checked, name) for name in settings if name != "out"}
-        same = all(config[limit] == given.get(limit, config[limit]) for limit in LIMITS)
-        if figures and figures["stopped_by"] != "signal" and same:
-            return _summary(figures, folder.location)
+        with RunFolder.open(checked.out) as folder:
+            if figures := training.finished_result(folder, given):
+                return _summary(figures, folder.location)
         return _ended(training.resume(checked.out, **given))
     return _ended(training.fit(**{"model": checked.model, "data": checked.data} | settings))
 

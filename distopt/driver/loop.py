@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from distopt.driver import snapshot
+from distopt.driver.hooks import Hooks
 from distopt.driver.job import Job, make_coordinator, make_shard
 from distopt.driver.pace import Pace
-from distopt.driver.signals import Signals
+from distopt.driver.signals import Interrupted, Signals
 from distopt.driver.snapshot import AnyTeam
 from distopt.engine.coordinator import Stretch
-from distopt.errors import InputError, RunError
+from distopt.errors import DistoptError, InputError, RunError
 from distopt.population.crew import Seat
 from distopt.report import Report
 from distopt.runs.checkpoints import latest_checkpoint, save_checkpoint
@@ -41,7 +43,7 @@ class Ending:
 
     report: Report
     outcome: Any
-    """What the problem's `outcome` gave."""
+    """What the problem's `outcome` gave. None if a signal left no time for it."""
     findings: dict[str, Any]
     stopped_by: str
     actors: int
@@ -58,12 +60,12 @@ class Driver:
         log: RunLog,
         progress: Progress,
         signals: Signals,
-        on_start: Callable[[], None] = lambda: None,
-        on_checkpoint: Callable[[AnyTeam, int], None] | None = None,
+        hooks: Hooks,
     ) -> None:
         self.job, self.folder, self.log, self.progress = job, folder, log, progress
-        self.signals, self.on_start, self.on_checkpoint = signals, on_start, on_checkpoint
-        self.generation = self.recoveries = 0
+        self.signals, self.hooks = signals, hooks
+        self.last = Report(generation=0, evaluations=0, gradient_steps=0, seconds=0.0, progress=0.0)
+        self.recoveries = 0
         self.furthest = self.saved = 0
         """The last generation that any team of this driver reached, and that any saved."""
         self.called_off: int | None = None
@@ -120,15 +122,45 @@ class Driver:
 
     def _lead(self, team: AnyTeam, workers: int, grown: Callable[[], bool]) -> Ending | None:
         """Run to the end; or until the cluster has grown, and return None."""
-        self._restore(team, workers)
-        self.on_start()
+        try:
+            self._restore(team, workers)
+            stopped_by = self._advance(team, workers, grown)
+            return self._end(team, workers, stopped_by) if stopped_by else None
+        except Interrupted:
+            if self.job.request.actors == 0:  # actors are still at the abandoned work
+                self._salvage(team, workers)
+            return Ending(self.last, None, {}, "signal", workers, self.recoveries)
+
+    def _restore(self, team: AnyTeam, workers: int) -> None:
+        interruptible = self.signals.interruptible
+        checkpoint = latest_checkpoint(self.folder, self.progress.notice)
+        if checkpoint and not self.hooks.accepts(checkpoint):
+            checkpoint = None
+        if checkpoint:
+            run: Any = checkpoint.read("run")
+            self.recoveries = max(self.recoveries, run["recoveries"])
+            size = self.job.search.population
+            resized = interruptible(snapshot.restore, team, workers, size, checkpoint)
+            stale = interruptible(self.hooks.on_restore, team)
+            new_data = run["fingerprint"] != self.job.fingerprint
+            interruptible(team.call, "adjust", resized, stale or new_data)
+        self.last = team.call("last_report")
+        self.hooks.on_start()
+        self.log.rewind(self.last.generation)
+        if not checkpoint and not self.folder.is_temporary:
+            # So a folder with a model and no checkpoint has lost them, and is not one just begun.
+            self._checkpoint(team, workers)
+
+    def _advance(self, team: AnyTeam, workers: int, grown: Callable[[], bool]) -> str | None:
+        """Run generations and save them. Returns what stopped the run, unless it is to grow."""
         self.pace.start()
         stopped_by, torn = self._record([]), False
         while not stopped_by:
             if self.signals.number:
                 stopped_by = "signal"
                 break
-            stretch: Stretch = team.call("advance", 0 if self.job.callbacks else STRETCH_SECONDS)
+            seconds = STRETCH_SECONDS if self.last.generation and not self.job.callbacks else 0
+            stretch: Stretch = self._work(team, workers, "advance", seconds)
             torn = stretch.torn
             try:
                 stopped_by = self._record(stretch.reports) or stretch.stopped_by
@@ -137,6 +169,7 @@ class Driver:
                     with suppress(Lost):  # or a new team would go on as if nothing was raised
                         self._save(team, workers)
                 raise
+            self.hooks.on_progress(team, workers)
             leaving = not stopped_by and grown()
             if not stopped_by and (leaving or stretch.save or self.pace.due(self.recoveries)):
                 self._save(team, workers)
@@ -145,45 +178,65 @@ class Driver:
         # The checkpoint comes first: a resumed run goes on as if this one had not ended.
         if not torn and not self.folder.is_temporary:
             self._save(team, workers)
-        report = team.call("finish", stopped_by != "signal")
-        if report.generation and report.actor_seconds:  # one from a checkpoint is in the log
-            self.log.write(report)
-            self.progress.update(report)
-        if self.on_checkpoint:
-            self.on_checkpoint(team, report.generation)
-        outcome = team.call_worker(0, "call_problem", "outcome")
+        return stopped_by
+
+    def _end(self, team: AnyTeam, workers: int, stopped_by: str) -> Ending:
+        report, outcome = self.last, None
+        # To validate at a signal would let the clock choose the model that a resumed run ends with.
+        if stopped_by != "signal":
+            report = self._work(team, workers, "finish")
+            if report.generation and report.actor_seconds:  # one from a checkpoint is in the log
+                self.log.write(report)
+                self.progress.update(report)
+            self.hooks.on_checkpoint(team, report.generation)
+        if report.generation:
+            outcome = self.signals.interruptible(team.call_worker, 0, "call_problem", "outcome")
         return Ending(report, outcome, team.call("findings"), stopped_by, workers, self.recoveries)
 
-    def _restore(self, team: AnyTeam, workers: int) -> None:
-        checkpoint = latest_checkpoint(self.folder)
-        self.generation = checkpoint.generation if checkpoint else 0
-        if checkpoint:
-            run: Any = checkpoint.read("run")
-            self.recoveries = max(self.recoveries, run["recoveries"])
-            new_data = run["fingerprint"] != self.job.fingerprint
-            snapshot.restore(team, workers, self.job.search.population, checkpoint, new_data)
-        self.log.rewind(self.generation)
+    def _work(self, team: AnyTeam, workers: int, method: str, *args: Any) -> Any:
+        """A call of the coordinator that runs the user's code, which may be slow or may fail."""
+        try:
+            return self.signals.interruptible(team.call, method, *args)
+        except DistoptError as error:
+            if not isinstance(error, Lost):
+                self._salvage(team, workers)
+            raise
+
+    def _salvage(self, team: AnyTeam, workers: int) -> None:
+        with suppress(DistoptError, Interrupted):  # what led here is the thing to report
+            self.signals.interruptible(self.hooks.on_abort, team, workers)
 
     def _record(self, reports: list[Report]) -> str | None:
         """Returns "callback" if one has asked to stop here. Callbacks see no generation twice."""
         for report in reports:
-            self.generation = report.generation
+            self.last = report
+            if report.best is not None:
+                self.folder.keep()
             self.log.write(report)
             self.progress.update(report)
             if report.generation > self.furthest:
                 self.furthest = report.generation
                 answers = [callback(report) for callback in self.job.callbacks]
-                if any(answers):
+                if any(map(_is_true, answers)):
                     self.called_off = report.generation
-        return "callback" if self.generation == self.called_off else None
+        return "callback" if self.last.generation == self.called_off else None
 
     def _save(self, team: AnyTeam, workers: int) -> None:
         if self.folder.is_temporary and self.job.request.actors == 0:
             return  # nothing could be lost but the process that would read it
         with self.pace.saving():
-            self.log.flush()
-            run = {"recoveries": self.recoveries, "fingerprint": self.job.fingerprint}
-            save_checkpoint(self.folder, self.generation, snapshot.parts(team, workers, run))
-            self.saved = self.generation
-            if self.on_checkpoint and self.generation:
-                self.on_checkpoint(team, self.generation)
+            self._checkpoint(team, workers)
+
+    def _checkpoint(self, team: AnyTeam, workers: int) -> None:
+        self.log.flush()
+        run = {"recoveries": self.recoveries, "fingerprint": self.job.fingerprint}
+        save_checkpoint(self.folder, self.last.generation, snapshot.parts(team, workers, run))
+        self.saved = self.last.generation
+        self.hooks.on_checkpoint(team, self.last.generation)
+
+
+def _is_true(answer: Any) -> bool:
+    """Python's, NumPy's or torch's True, and not a number such as `file.write` returns."""
+    if isinstance(answer, np.generic | np.ndarray | torch.Tensor) and answer.ndim == 0:
+        answer = answer.item()
+    return answer is True

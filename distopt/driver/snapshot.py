@@ -33,8 +33,11 @@ def parts(team: AnyTeam, workers: int, run: dict[str, Any]) -> Iterator[tuple[st
                 yield f"rows/{start}/{slot}", team.call_worker(worker, "dump", slot, agents)
 
 
-def restore(team: AnyTeam, workers: int, size: int, checkpoint: Checkpoint, new_data: bool) -> None:
-    """Deal a checkpoint out to a team, which may have any number of workers and of agents."""
+def restore(team: AnyTeam, workers: int, size: int, checkpoint: Checkpoint) -> bool:
+    """Deal a checkpoint out to a team, which may have any number of workers and of agents.
+
+    Returns whether the population has another size than it had.
+    """
     state: Any = checkpoint.read("coordinator")
     slots = team.call("restore", state)
     problem: Any = checkpoint.read("problem")
@@ -50,4 +53,4 @@ def restore(team: AnyTeam, workers: int, size: int, checkpoint: Checkpoint, new_
                 mine = (agents >= share.start) & (agents < share.stop)
                 if mine.any():
                     team.call_worker(worker, "load", slot, agents[mine], rows[mine])
-    team.call("adjust", state["size"] != size, new_data)
+    return bool(state["size"] != size)

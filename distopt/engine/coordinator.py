@@ -96,13 +96,16 @@ class Coordinator:
         self._sketches.clear()
         return stretch
 
-    def finish(self, completed: bool) -> Report:
+    def last_report(self) -> Report:
+        return self.last
+
+    def finish(self) -> Report:
         """Settle on the result. Returns the last generation's report, with what that added."""
         if self.pop.evaluations and not self.pop.finite_evaluations:
             raise self._all_lost()
         report, began = replace(self.last), time.monotonic()
         self.pop.allowance = None
-        self.course.finish(self.pop, self.algorithm, report, self.budget if completed else None)
+        self.course.finish(self.pop, self.algorithm, report, self.budget)
         self.pop.dispatcher.flush()
         if report.gradient_steps > self.last.gradient_steps:
             report.seconds += time.monotonic() - began

@@ -38,10 +38,8 @@ class Course(Protocol):
     def after(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
         """Act on a generation's end, and add to its report."""
 
-    def finish(
-        self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget | None
-    ) -> None:
-        """Settle on the result. There is no `budget` if the run was cut short."""
+    def finish(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
+        """Settle on the result. A run that a signal stops does not."""
 
     def regroup(self, pop: Population, answer: Borrow) -> None:
         """Keep what a population of another size had found, and start afresh from it."""
@@ -71,12 +69,10 @@ class FunctionCourse:
     def after(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
         self._note(pop, report)
 
-    def finish(
-        self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget | None
-    ) -> None:
+    def finish(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
         self._note(pop, report)
         if pop.ledgers:
-            pop.tell("keep", row=pop.borrow(CHAMPION, 0))
+            pop.tell("keep", row=pop.borrow(CHAMPION, 0), loss=pop.record)
 
     def regroup(self, pop: Population, answer: Borrow) -> None:
         raise ValueError("The population of a function's search keeps its size.")

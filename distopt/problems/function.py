@@ -1,15 +1,21 @@
 """A plain function within bounds, as a search problem."""
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from distopt.errors import InputError
+
+
+class Point(NamedTuple):
+    loss: float
+    x: Tensor
 
 
 @dataclass
@@ -22,6 +28,8 @@ class FunctionProblem:
     arrays: bool = False
     """Whether the function is given NumPy arrays."""
     one_by_one: bool = False
+    best: Point | None = None
+    """Of those that this actor has scored, until `keep` names the best of all."""
 
     device = torch.device("cpu")
     dtype = torch.float64
@@ -36,10 +44,10 @@ class FunctionProblem:
             [self._values(part) for part in rows.split(1 if self.one_by_one else 1 << 30)]
         )
 
-    def keep(self, row: Tensor) -> None:
-        self.best = self.points(row[0])
+    def keep(self, row: Tensor, loss: float) -> None:
+        self.best = Point(loss, self.points(row[0]))
 
-    def outcome(self) -> Tensor:
+    def outcome(self) -> Point | None:
         return self.best
 
     def state(self) -> dict[str, Any]:
@@ -65,4 +73,8 @@ class FunctionProblem:
                 f"The function must return one loss for each row. Given shape {list(points.shape)},"
                 f" it returned shape {list(losses.shape)}."
             )
-        return losses.to(self.dtype).reshape(-1)
+        losses = losses.to(self.dtype).reshape(-1)
+        loss, at = losses.nan_to_num(math.inf, math.inf, math.inf).min(0)
+        if loss < (self.best.loss if self.best else math.inf):
+            self.keep(rows[at, None], float(loss))
+        return losses

@@ -19,6 +19,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from distopt.report import Portrait
 from distopt.runs.curves import LAYOUT
+from distopt.runs.folder import EVENTS
 from distopt.runs.journal import Journal
 from distopt.runs.storage import Storage, to_json
 
@@ -47,9 +48,8 @@ class Board:
         `--load_fast=false` it stalls for good if the file that it was reading disappears.
         """
         storage = self._storage
-        if self._is_open:
-            self.publish()
-            self.close()
+        self.publish()
+        self.close()
         with storage.writing(_PREFIX):
             sizes = storage.sizes()
             earlier = sorted(name for name, size in sizes.items() if size and _stamp(name))
@@ -96,10 +96,12 @@ class Board:
         self.scalars(generation, scores)
 
     def publish(self) -> None:
-        self._journal.publish()
+        if self._is_open:
+            self._journal.publish()
 
     def close(self) -> None:
-        self._journal.close()
+        if self._is_open:
+            self._journal.close()
         self._is_open = False
 
     def _add(self, step: int, **content: Any) -> None:
@@ -110,8 +112,7 @@ class Board:
 
 def _stamp(name: str) -> int:
     """The number in the name of one of distopt's event files; 0 for any other file."""
-    number = name.removeprefix(_PREFIX).removesuffix(".distopt")
-    return int(number) if number.isdecimal() and name == f"{_PREFIX}{number}.distopt" else 0
+    return int(match[1]) if (match := EVENTS.fullmatch(name)) else 0
 
 
 def _records(file: IO[bytes], generation: int) -> Iterator[bytes]:
@@ -127,7 +128,7 @@ def _records(file: IO[bytes], generation: int) -> Iterator[bytes]:
         try:
             event = Event.FromString(body[:-4])
         except DecodeError:
-            return
+            continue
         values = event.summary.value
         if values and event.step <= generation and not values[0].tag.startswith(_REWRITTEN):
             yield header + body

@@ -3,14 +3,14 @@
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from distopt.errors import InputError, RunError
 from distopt.runs import trees
-from distopt.runs.folder import FORMAT, RunFolder, refuse_newer
-from distopt.runs.storage import Storage, failing, to_json
+from distopt.runs.folder import FORMAT, MODEL, RunFolder, refuse_newer
+from distopt.runs.storage import Damaged, Storage, failing, to_json
 from distopt.runs.trees import Tree
 
 KEPT = 2
@@ -46,54 +46,81 @@ def save_checkpoint(folder: RunFolder, generation: int, parts: Iterable[tuple[st
         _remove(storage, old)
 
 
-def latest_checkpoint(folder: RunFolder) -> "Checkpoint | None":
-    """The checkpoint that was saved last, or None if there is none."""
-    with failing(InputError, f"Cannot read {folder.location}/checkpoints"):
-        _, whole = _survey(folder.storage)
-    return Checkpoint(folder.storage, whole[-1], len(whole) > 1) if whole else None
+def has_checkpoint(folder: RunFolder) -> bool:
+    return bool(_whole(folder))
+
+
+def latest_checkpoint(
+    folder: RunFolder, notice: Callable[[str], None] = lambda _: None
+) -> "Checkpoint | None":
+    """The last sound checkpoint, or None if none was saved. Damaged later ones are removed."""
+    damaged: dict[str, Damaged] = {}
+    for directory in reversed(_whole(folder)):
+        try:
+            checkpoint = Checkpoint(folder.storage, directory)
+        except Damaged as error:
+            damaged[directory] = error
+            continue
+        for later, damage in damaged.items():
+            notice(f"{damage} Going on from the checkpoint of generation {checkpoint.generation}.")
+            _remove(folder.storage, later)  # or it would outlast this one
+        return checkpoint
+    if damaged:
+        causes = " ".join(map(str, damaged.values()))
+        raise Damaged(f"{causes} There is no older checkpoint. {start_again(folder)}")
+    return None
+
+
+def start_again(folder: RunFolder) -> str:
+    """Advice for a run that cannot be resumed."""
+    return f"To train its model further, start a new run with weights={folder.location}/{MODEL}."
 
 
 class Checkpoint:
-    """Its files' sizes are checked when it is opened, and a part's checksum when that is read."""
+    """Every part is checked when it is opened, so that no team is given half of one."""
 
-    def __init__(self, storage: Storage, directory: str, has_older: bool) -> None:
-        self._storage, self._directory, self._has_older = storage, directory, has_older
+    def __init__(self, storage: Storage, directory: str) -> None:
+        self._storage, self._directory = storage, directory
         with self._checking(_MANIFEST) as path:
             manifest = json.loads(storage.read(path))
             refuse_newer(manifest["format"], f"{storage.location}/{path}")
             if manifest.pop("crc32") != _crc(manifest):
                 raise ValueError("its checksum is wrong")
-            sizes = storage.sizes(directory)
+        with failing(InputError, f"Cannot read {storage.location}/{directory}"):
+            self._sizes = storage.sizes(directory)
         self.generation: int = manifest["generation"]
         self._parts: dict[str, dict[str, Any]] = manifest["parts"]
         self.names = list(self._parts)
-        for part in self._parts.values():
-            with self._checking(part["file"]):
-                if part["file"] not in sizes:
-                    raise ValueError("it is missing")
-                if sizes[part["file"]] != part["bytes"]:
-                    raise ValueError(f"it has {sizes[part['file']]} bytes, not {part['bytes']}")
+        for name in self.names:
+            self._bytes(name)
 
     def read(self, name: str) -> Tree:
+        with self._checking(self._parts[name]["file"]):
+            return trees.loads(self._bytes(name))
+
+    def _bytes(self, name: str) -> bytes:
         part = self._parts[name]
         with self._checking(part["file"]) as path:
+            if part["file"] not in self._sizes:
+                raise ValueError("it is missing")
+            if (size := self._sizes[part["file"]]) != part["bytes"]:
+                raise ValueError(f"it has {size} bytes, not {part['bytes']}")
             data = self._storage.read(path)
             if zlib.crc32(data) != part["crc32"]:
                 raise ValueError("its checksum is wrong")
-            return trees.loads(data)
+            return data
 
     @contextmanager
     def _checking(self, file: str) -> Iterator[str]:
-        """Gives a file's path, and adds the way out to any failure."""
-        location = f"{self._storage.location}/{self._directory}"
-        try:
-            with failing(InputError, f"The checkpoint file {location}/{file} is damaged"):
-                yield f"{self._directory}/{file}"
-        except InputError as error:
-            advice = "There is no older checkpoint to fall back on."
-            if self._has_older:
-                advice = f"To fall back on the older checkpoint, remove {location} and resume."
-            raise InputError(f"{error} {advice}") from error
+        """Gives a file's path. A store that fails to answer is not taken for damage."""
+        path = f"{self._directory}/{file}"
+        with failing(Damaged, f"The checkpoint file {self._storage.location}/{path} is damaged"):
+            yield path
+
+
+def _whole(folder: RunFolder) -> list[str]:
+    with failing(InputError, f"Cannot read {folder.location}/checkpoints"):
+        return _survey(folder.storage)[1]
 
 
 def _crc(manifest: dict[str, Any]) -> int:

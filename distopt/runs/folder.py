@@ -18,24 +18,27 @@ import torch
 
 from distopt.errors import InputError, RunError
 from distopt.runs.locks import LOCK, lock
-from distopt.runs.storage import Location, Storage, failing, to_json
+from distopt.runs.storage import Damaged, Location, Storage, failing, to_json
 
 FORMAT = 1
 CONFIG = "config.json"
 MODEL = "model.safetensors"
 RESULT = "result.json"
-_LEFTOVERS = {LOCK, f".{LOCK}.partial", f".{CONFIG}.partial"}  # of a run killed as it began
+METRICS = "metrics.jsonl"
+EVENTS = re.compile(r"events\.out\.tfevents\.(\d+)\.distopt")
 
 
 class RunFolder:
-    """Made by `create`, `open` or `temporary`. A writer holds the folder's lock until `close`."""
+    """Made by `create`, `open` or `temporary`. A writer holds the folder's lock until `close`.
+
+    An exception that leaves a new folder's `with` block before `keep` undoes `create`.
+    """
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.location = storage.location
         self.is_temporary = False
         self._held = ExitStack()
-        self._is_new = False
         self._made: list[Path] = []
 
     @classmethod
@@ -55,7 +58,7 @@ class RunFolder:
         except InputError:
             folder.close()
             raise
-        folder._is_new, folder._made = True, made
+        storage.written, folder._made = set(), made
         return folder
 
     @classmethod
@@ -91,23 +94,34 @@ class RunFolder:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure:
+            self.discard()
         self.close()
 
     def close(self) -> None:
         self._held.close()
         self.storage.refusal = self.storage.refusal or "the run's folder is closed"
 
+    def keep(self) -> None:
+        """The run has something to lose, so from now on `discard` removes nothing."""
+        self.storage.written = None
+
     def discard(self) -> None:
-        """Undoes `create`, with all that was written since, and closes. An opened run is kept."""
-        if self._is_new and not self.storage.refusal:
-            with suppress(RunError, OSError):  # the failure that led here is the one to report
-                for name in self.storage.sizes().keys() - {LOCK}:
-                    self.storage.remove(name)
-                if self.storage.local:
-                    self.storage.remove(LOCK)
-                self.close()
-                for made in self._made:
+        """Undoes `create`, and closes. Files that the run did not write stay, in their folders."""
+        storage = self.storage
+        if storage.written is not None and not storage.refusal:
+            names = {path.removeprefix(f"{storage.root}/") for path in storage.written} - {LOCK}
+            with suppress(RunError):  # the failure that led here is the one to report
+                # In this order, a kill on the way leaves a folder that resumes.
+                for name in sorted(names, key=lambda name: (name != MODEL, name == CONFIG, name)):
+                    storage.remove(name)
+                if storage.local:
+                    storage.remove(LOCK)
+            self.close()
+            inner = {Path(storage.root, each) for name in names for each in Path(name).parents[:-1]}
+            for made in [*sorted(inner, reverse=True), *self._made] if storage.local else []:
+                with suppress(OSError):  # it is not empty
                     made.rmdir()
         self.close()
 
@@ -149,19 +163,23 @@ class RunFolder:
         with self.storage.writing(MODEL):
             self.storage.write(MODEL, safetensors.torch.save(tensors, dict(metadata) or None))
 
+    def has_model(self) -> bool:
+        with failing(InputError, f"Cannot read {self.location}"):
+            return MODEL in self.storage.sizes()
+
     def read_model(self) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         """The state dict and its metadata."""
-        if not self.storage.exists(MODEL):
+        if not self.has_model():
             raise InputError(f"{self.location} has no {MODEL} yet. Resume the run to finish it.")
         data = self.storage.read(MODEL)
-        with failing(InputError, f"{self.location}/{MODEL} is damaged"):
+        with failing(Damaged, f"{self.location}/{MODEL} is damaged"):
             tensors = safetensors.torch.load(data)
         # safetensors gives the metadata of local files only. It is in the JSON header.
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         return tensors, header.get("__metadata__", {})
 
     def _read_json(self, name: str) -> dict[str, Any]:
-        with failing(InputError, f"{self.location}/{name} is damaged"):
+        with failing(Damaged, f"{self.location}/{name} is damaged"):
             return {**json.loads(self.storage.read(name))}
 
     def _lock(self) -> None:
@@ -174,7 +192,7 @@ class RunFolder:
     def _refuse_contents(self) -> None:
         if self.storage.fs.isfile(self.storage.root):
             raise InputError(f"{self.location} is a file. Choose a new folder for out.")
-        names = self.storage.sizes().keys() - _LEFTOVERS
+        names = _contents(self.storage.sizes())
         if CONFIG in names:
             raise InputError(
                 f"{self.location} already holds a run, which is never overwritten. "
@@ -190,6 +208,14 @@ def refuse_newer(version: int, file: str) -> None:
             f"{file} has the newer format {version}, and this distopt reads format {FORMAT}. "
             "Upgrade distopt."
         )
+
+
+def _contents(sizes: dict[str, int]) -> set[str]:
+    """A folder's names, without those that a run leaves which is killed before it has begun."""
+    names = {name for name in sizes if name != LOCK and not re.fullmatch(r"\..+\.partial", name)}
+    if sizes.get(METRICS, 0) == 0:
+        return {name for name in names if name != METRICS and not EVENTS.fullmatch(name)}
+    return names
 
 
 def _missing(path: Path) -> list[Path]:

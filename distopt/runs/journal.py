@@ -17,7 +17,9 @@ class Journal:
         self._published = -1
         with storage.writing(name):
             self._path = storage.path(name)
-            if not storage.local:
+            if storage.local:
+                storage.make_room(name)
+            else:
                 spool = self._closing.enter_context(tempfile.TemporaryDirectory(prefix="distopt-"))
                 self._path = os.path.join(spool, "journal")
             self.file = self._closing.enter_context(open(self._path, "a+b"))  # noqa: SIM115
@@ -25,8 +27,14 @@ class Journal:
                 with storage.fs.open(storage.path(name), "rb") as earlier:
                     shutil.copyfileobj(earlier, self.file)
 
-    def truncate(self, size: int) -> None:
-        self.file.truncate(size)
+    def truncate(self, size: int, ending: bytes = b"") -> None:
+        """Replaces all after `size` bytes. A kill leaves the old ending or the new one."""
+        self.file.flush()
+        with open(self._path, "r+b") as file:  # `self.file` can only append
+            file.seek(size)
+            file.write(ending)
+            file.truncate()
+        self.file.seek(0, os.SEEK_END)
         self._published = -1
 
     def publish(self, durably: bool = False) -> None:

@@ -1,39 +1,32 @@
 """A run's record: a line of `metrics.jsonl` a generation, and TensorBoard's events."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
-
-import pydantic_core
 
 from distopt.errors import RunError
 from distopt.report import Moves, Portrait, Report
 from distopt.runs.curves import Curves
-from distopt.runs.folder import RunFolder
+from distopt.runs.folder import METRICS, RunFolder
+from distopt.runs.history import History, find_end
 from distopt.runs.journal import Journal
 from distopt.runs.storage import to_json
 
 if TYPE_CHECKING:
     from distopt.runs.board import Board
 
-METRICS = "metrics.jsonl"
 _UPLOAD_SECONDS = 2.0
 _UPLOAD_SHARE = 0.02  # of the run's time, at most, goes into keeping a remote page live
 
 
 class RunLog:
-    """Keeps what the folder has of generations up to `resume_from`, and goes on from there.
+    """Changes nothing that the folder has until `rewind` has said where the run stands.
 
     `settings` go to HParams, and their `maximize` says which way the refiner's gain points.
     A temporary folder gets no TensorBoard events.
     """
 
-    _generation: int
-    _curves: Curves
-
-    def __init__(
-        self, folder: RunFolder, settings: Mapping[str, Any], resume_from: int = 0
-    ) -> None:
+    def __init__(self, folder: RunFolder, settings: Mapping[str, Any]) -> None:
         self._storage = folder.storage
         self._maximize = bool(settings.get("maximize"))
         self._board: Board | None = None
@@ -43,7 +36,7 @@ class RunLog:
             self._board = board.Board(folder.storage, settings)
         self._metrics = Journal(folder.storage, METRICS)
         self._upload_at = 0.0
-        self.rewind(resume_from)
+        self._generation, self._curves = -1, Curves(0, 0.0, self._maximize)
 
     def __enter__(self) -> Self:
         return self
@@ -53,19 +46,20 @@ class RunLog:
 
     def write(self, report: Report) -> None:
         """Records a generation. One that is written again replaces itself and all after it."""
-        if report.generation <= self._generation:
-            self.rewind(report.generation - 1)
-        self._generation = report.generation
         line = {
             key: value
             for key, value in vars(report).items()
             if (value.tried if type(value) is Moves else value or value == 0)
         }
-        try:  # not `Storage.writing`, which is too slow for every generation
-            self._metrics.file.write(to_json(line))
-        except OSError as error:
-            where = f"{self._storage.location}/{METRICS}"
-            raise RunError(f"Cannot write {where}: {error.strerror}.") from error
+        if report.generation <= self._generation:
+            self.rewind(report.generation - 1, to_json(line))
+        else:
+            try:  # not `Storage.writing`, which is too slow for every generation
+                self._metrics.file.write(to_json(line))
+            except OSError as error:
+                where = f"{self._storage.location}/{METRICS}"
+                raise RunError(f"Cannot write {where}: {error.strerror}.") from error
+        self._generation = report.generation
         if self._curves.add(report):
             self._plot()
             self._show()
@@ -75,15 +69,12 @@ class RunLog:
             self._board.portrait(generation, portrait)
             self._show()
 
-    def rewind(self, generation: int) -> None:
-        """Forgets every generation after `generation`."""
-        size, last = 0, {"generation": -1, "evaluations": 0, "seconds": 0.0}
+    def rewind(self, generation: int, line: bytes = b"") -> None:
+        """Forgets every generation after `generation`, and puts `line` in their place."""
         with self._storage.writing(METRICS):
-            for length, line in self._lines():
-                if line["generation"] > generation:
-                    break
-                size, last = size + length, line
-            self._metrics.truncate(size)
+            size, last = find_end(self._metrics.file, generation)
+            self._metrics.truncate(size, line)
+        last = last or {"generation": -1, "evaluations": 0, "seconds": 0.0}
         self._generation = int(last["generation"])
         self._curves = Curves(last["evaluations"], last["seconds"], self._maximize)
         if self._board:
@@ -101,10 +92,10 @@ class RunLog:
             self._board.finish(max(self._generation, 0), figures)
         self.flush()
 
-    def history(self) -> list[dict[str, Any]]:
+    def history(self) -> History:
         """The lines of `metrics.jsonl`. Call it before `close`."""
         with self._storage.writing(METRICS):
-            return [line for _, line in self._lines()]
+            return History(self._metrics.file)
 
     def close(self) -> None:
         if self._metrics.file.closed:
@@ -115,18 +106,6 @@ class RunLog:
             self._metrics.close()
             if self._board:
                 self._board.close()
-
-    def _lines(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Each line's length and content, up to the first that a crash tore."""
-        self._metrics.file.seek(0)
-        for text in self._metrics.file:
-            try:
-                line = pydantic_core.from_json(text)
-            except ValueError:
-                return
-            if not text.endswith(b"\n"):
-                return
-            yield len(text), line
 
     def _plot(self) -> None:
         if (point := self._curves.take()) and self._board:

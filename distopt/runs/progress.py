@@ -3,6 +3,7 @@
 import re
 import sys
 from collections import deque
+from contextlib import suppress
 from typing import TYPE_CHECKING, Self
 
 from distopt.report import Report
@@ -40,7 +41,8 @@ class Progress:
                 self._show(self._unshown)
         finally:
             if self._bar:
-                self._bar.stop()
+                with suppress(OSError):
+                    self._bar.stop()
                 self._bar = None
 
     def update(self, report: Report) -> None:
@@ -59,10 +61,11 @@ class Progress:
     def notice(self, text: str) -> None:
         """Prints a line, above the bar if there is one."""
         text = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
-        if self._bar:
-            self._bar.console.out(text, highlight=False)
-        else:
-            print(text, file=sys.stderr, flush=True)
+        with suppress(OSError):  # a terminal that has hung up must not keep a run from saving
+            if self._bar:
+                self._bar.console.out(text, highlight=False)
+            else:
+                print(text, file=sys.stderr, flush=True)
 
     def _show(self, report: Report) -> None:
         self._unshown = None

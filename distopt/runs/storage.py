@@ -1,5 +1,6 @@
 """Files under one root, on a local disk or behind an fsspec URL."""
 
+import copy
 import os
 import posixpath
 import shutil
@@ -14,6 +15,10 @@ from fsspec.implementations.local import LocalFileSystem
 from distopt.errors import DistoptError, InputError, RunError
 
 Location = str | os.PathLike[str]
+
+
+class Damaged(InputError):
+    """A file could be read, and is not what was written."""
 
 
 def to_json(value: Any, indent: int | None = None) -> bytes:
@@ -54,6 +59,14 @@ class Storage:
         self.location: str = self.root if self.local else out.rstrip("/")
         self.refusal: str | None = None
         """Why nothing may be written, if that is so."""
+        self.written: set[str] | None = None
+        """While this is a set, it collects the path of each file that is written."""
+
+    def within(self, name: str) -> "Storage":
+        """A subfolder, on the same terms."""
+        inner = copy.copy(self)
+        inner.root, inner.location = self.path(name), f"{self.location}/{name}"
+        return inner
 
     def path(self, name: str) -> str:
         return posixpath.join(self.root, name) if name else self.root
@@ -81,6 +94,12 @@ class Storage:
             raise RunError(f"Cannot write {self.location}/{name}: {self.refusal}.")
         return failing(RunError, f"Cannot write {self.location}/{name}")
 
+    def make_room(self, name: str) -> None:
+        """Call it before a file is made."""
+        self.fs.makedirs(posixpath.dirname(self.path(name)), exist_ok=True)
+        if self.written is not None:
+            self.written.add(self.path(name))
+
     def write(self, name: str, data: bytes) -> None:
         """Writes a whole file, durably. Readers see the old file or the new one."""
         with self.replacing(name) as partial, self.fs.open(partial, "wb") as file:
@@ -96,7 +115,7 @@ class Storage:
         # The name is cut so that TensorBoard does not take a partial upload for events.
         partial = f"{parent}/.{base[:12]}.partial"
         with self.writing(name):
-            self.fs.makedirs(parent, exist_ok=True)
+            self.make_room(name)
             try:
                 yield partial
                 (os.replace if self.local else self.fs.mv)(partial, self.path(name))

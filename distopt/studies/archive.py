@@ -1,6 +1,7 @@
 """A comparison's folder: what was asked for, and a record of each run that has ended."""
 
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -82,7 +83,7 @@ def trace(result: Result) -> list[dict[str, Any]]:
     last = result.figures() | {"validation": {"loss": result.val_loss, **result.val_metrics}}
     return [
         line["validation"] | {"examples": line["examples"], "seconds": line["seconds"]}
-        for line in (*result.history, last)
+        for line in itertools.chain(result._log, [last])
         if "validation" in line
     ]
 
@@ -124,12 +125,8 @@ class Archive:
 
     def claim(self, label: str, seed: int) -> tuple[str, bool]:
         """A run's `out`, and whether the run has begun there."""
-        place = _place(label, seed)
-        out = f"{self.storage.location}/{place}"
-        begun = RunFolder.holds_run(out)
-        if not begun:
-            self.storage.remove(place)  # the empty logs of a run that was killed as it started
-        return out, begun
+        out = f"{self.storage.location}/{_place(label, seed)}"
+        return out, RunFolder.holds_run(out)
 
 
 def _place(label: str, seed: int) -> str:
@@ -152,5 +149,5 @@ def open_archive(out: str | os.PathLike[str] | Literal[False] | None) -> Iterato
         try:
             yield Archive(folder.storage)
         finally:
-            if not folder.storage.exists(STUDY):
-                folder.discard()
+            if folder.storage.exists(STUDY):
+                folder.keep()

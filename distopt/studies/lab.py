@@ -126,6 +126,10 @@ class TrialProblem:
         self.seen, self.idle = {int(row[0]): row[1:] for row in shared["seen"]}, shared["idle"]
         self._origin, self.stopped_by = time.monotonic() - shared["seconds"], None
 
+    def has_trials_of(self, state: dict[str, Any]) -> bool:
+        """Whether every trial that the algorithm had been told of is still on record."""
+        return {int(row[0]) for row in state["shared"]["seen"]} <= self.trials.numbers
+
     def release(self) -> None:
         for worker in range(self._workers):
             self._bench(worker, "stop")
@@ -190,9 +194,7 @@ class TrialCourse(FunctionCourse):
     def after(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
         self.memory["restart"] = pop.ask("stalls")
 
-    def finish(
-        self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget | None
-    ) -> None:
+    def finish(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
         """The record of trials has the result."""
 
 
@@ -217,7 +219,7 @@ class TrialDriver(Driver):
         super().__init__(*driver)
         self.problem, self.gpu_share = problem, settings.trial_gpus or 1
         self.shard = GuidedShard if settings.guided else Shard
-        callbacks = [*self.job.callbacks, lambda _: problem.stopped_by]
+        callbacks = [*self.job.callbacks, lambda _: bool(problem.stopped_by)]
         self.job = replace(self.job, callbacks=callbacks)
 
     def _persist(self, cluster: "Cluster") -> Ending:

@@ -14,6 +14,7 @@ from torch import nn
 from distopt.api.config import OBJECT, check_stored, plain, plain_settings
 from distopt.api.settings import HARDWARE, LIMITS
 from distopt.data import Data, load_data
+from distopt.driver.hooks import Hooks
 from distopt.driver.job import Job
 from distopt.driver.loop import Ending
 from distopt.driver.signals import Signals
@@ -21,6 +22,7 @@ from distopt.engine.coordinator import Search
 from distopt.errors import InputError, RunError
 from distopt.models import build_model
 from distopt.names import import_reference, is_reference
+from distopt.runs.checkpoints import Checkpoint
 from distopt.runs.folder import RunFolder
 from distopt.runs.log import RunLog
 from distopt.runs.progress import Progress
@@ -31,7 +33,7 @@ from distopt.studies.bench import Bench, Experiment, Outcome
 from distopt.studies.lab import TrialCourse, TrialDriver, TrialProblem
 from distopt.studies.search_settings import DATA, TrialSettings
 from distopt.studies.space import Codes, Space
-from distopt.studies.trials import Trial, Trials
+from distopt.studies.trials import TRIALS, Trial, Trials, to_line
 
 SHOWN_FAILURES = 3
 _UNSAVED = ("callbacks", "out", "progress", "resume")
@@ -96,14 +98,7 @@ def search(
             old = folder.read_config()
             return _Study(_resumed(old, given, folder.location), folder, old).run()
     with RunFolder.temporary() if out is False else RunFolder.create(out, "search") as folder:
-        study = None
-        try:
-            study = _Study(checked, folder, {})
-            return study.run()
-        except BaseException:
-            if not (study and study.fruitful):  # nothing to resume, so `out` is free again
-                folder.discard()
-            raise
+        return _Study(checked, folder, {}).run()
 
 
 def _resumed(config: dict[str, Any], given: dict[str, Any], location: str) -> TrialSettings:
@@ -116,13 +111,13 @@ def _resumed(config: dict[str, Any], given: dict[str, Any], location: str) -> Tr
     return TrialSettings(**stored | given)
 
 
-class _Study:
+class _Study(Hooks):
     """One search, in its open folder. `old` is the config of the search that is resumed."""
 
     def __init__(self, settings: TrialSettings, folder: RunFolder, old: dict[str, Any]) -> None:
         self.settings, self.folder = settings.filled(), folder
         self.data: Data | None = None
-        self.fruitful, self.failures = False, 0
+        self.failures = 0
         if settings.objective is None:
             self.objective, self.space = self._cnn()
         else:
@@ -137,24 +132,28 @@ class _Study:
         # The order of the parameters is that of a row's numbers.
         if old and list(old["space"]) != list(self.config["space"]):
             raise InputError(f"A resumed search keeps its order: {', '.join(old['space'])}.")
+        if not old:  # first of all its files, so that whatever a kill leaves is known for a search
+            self._write_config(None)
 
     def run(self) -> Findings:
         settings, folder = self.settings, self.folder
         with (
             Signals() as signals,
             Trials(folder, self.space, settings.maximize) as self.trials,
-            RunLog(folder, {}, resume_from=1 << 62) as log,  # the driver rewinds it
+            RunLog(folder, {}) as log,
             Progress(settings.progress, settings.maximize) as self.progress,
         ):
+            self._mend_record()
             job = self._job()
-            problem = TrialProblem(self.space, self.trials, job.search.budget, signals, self._note)
-            driver = job, folder, log, self.progress, signals, self._begin
+            budget = job.search.budget
+            self.problem = TrialProblem(self.space, self.trials, budget, signals, self._note)
+            driver = job, folder, log, self.progress, signals, self
             try:
-                ending = TrialDriver(problem, settings, *driver).run()
+                ending = TrialDriver(self.problem, settings, *driver).run()
             except RunError:
                 self._refuse_failure()
                 raise
-            if signals.number and self.fruitful and not folder.is_temporary:
+            if signals.number and self.trials.best and not folder.is_temporary:
                 where = shlex.quote(folder.location)
                 self.progress.notice(f"Stopped and saved. To go on, set resume=true out={where}")
             if not self.trials.best:
@@ -224,10 +223,23 @@ class _Study:
         problem: Any = partial(Bench, bench)  # it scores no rows: the driver hands it trials
         return Job(rules, problem, request, False, it.address, it.callbacks)
 
-    def _begin(self) -> None:
-        self.fruitful = bool(self.trials.best)
-        self._write_config(self.trials.best)
+    def accepts(self, checkpoint: Checkpoint) -> bool:
+        """Starting over costs only the missing trials: the others are looked up."""
+        complete = self.problem.has_trials_of(checkpoint.read("problem"))
+        if not complete:
+            self.progress.notice(f"Some trials are missing from {TRIALS}, and are run again.")
+        return complete
+
+    def on_start(self) -> None:
         self.folder.remove_result()
+        self._write_config(self.trials.best)
+
+    def _mend_record(self) -> None:
+        """The saved model carries its trial's line, so that no worse trial can take its place."""
+        if self.trials.damaged:
+            self.progress.notice(f"Skipped damaged lines in {TRIALS}: {self.trials.damaged}.")
+        if self.folder.has_model():
+            self.trials.recover(self.folder.read_model()[1].get("line", ""))
 
     def _write_config(self, best: Trial | None) -> None:
         model = cnn.model_name(best.params) if self.data and best else None
@@ -240,10 +252,12 @@ class _Study:
         best = self.trials.beats_best(trial)
         if best and outcome.weights:
             state = {name: torch.tensor(value) for name, value in outcome.weights.items()}
-            self.folder.write_model(state, {"trial": str(number)})
+            line = to_line(codes, trial).decode()
+            self.folder.write_model(state, {"trial": str(number), "line": line})
             self._write_config(trial)
         self.trials.add(codes, trial)
-        self.fruitful |= best
+        if best:
+            self.folder.keep()
         if best and self.settings.progress:
             self.progress.notice(f"Trial {number} leads with {trial.loss:.4g}: {describe(trial)}")
         if trial.error and self.failures < SHOWN_FAILURES:

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from distopt.errors import InputError
 from distopt.runs.folder import RunFolder
 from distopt.runs.journal import Journal
-from distopt.runs.storage import Storage, failing, to_json
+from distopt.runs.storage import to_json
 from distopt.studies.bench import Outcome
 from distopt.studies.space import Codes, Space, label
 
@@ -37,6 +36,10 @@ class Trial:
         return vars(self) | {"params": {name: label(each) for name, each in self.params.items()}}
 
 
+def to_line(codes: Codes, trial: Trial) -> bytes:
+    return to_json(trial.plain() | {"codes": codes})
+
+
 class Trials:
     """Each trial is on disk before the next is handed out. No rollback removes one."""
 
@@ -45,13 +48,11 @@ class Trials:
         self._journal = Journal(folder.storage, TRIALS)
         self.by_key: dict[Key, Trial] = {}
         self.best: Trial | None = None
-        self._numbers: set[int] = set()
+        self.numbers: set[int] = set()
         self._gap = 0  # every number below it is taken
-        try:
-            self._read()
-        except InputError:
-            self._journal.close()
-            raise
+        self.damaged = 0
+        """Lines that could not be read."""
+        self._read()
 
     def __enter__(self) -> Self:
         return self
@@ -67,9 +68,9 @@ class Trials:
 
     def free_numbers(self) -> Iterator[int]:
         """Those of trials that were cut short come first."""
-        while self._gap in self._numbers:
+        while self._gap in self.numbers:
             self._gap += 1
-        return (number for number in itertools.count(self._gap) if number not in self._numbers)
+        return (number for number in itertools.count(self._gap) if number not in self.numbers)
 
     def signed(self, trial: Trial) -> float:
         """The loss as the algorithms see it: lower is better, and a failure is the worst."""
@@ -89,13 +90,18 @@ class Trials:
         if not self._folder.is_temporary:
             self._show(trial)
             with self._folder.storage.writing(TRIALS):
-                self._journal.file.write(to_json(trial.plain() | {"codes": codes}))
+                self._journal.file.write(to_line(codes, trial))
             self._journal.publish(durably=True)
         self._keep(codes, trial)
 
+    def recover(self, text: str) -> None:
+        """Put a copy of a line on record, unless its trial is there."""
+        if (found := self._parse(text.encode())) and found[1].number not in self.numbers:
+            self.add(*found)
+
     def _keep(self, codes: Codes, trial: Trial) -> None:
         self.by_key[tuple(codes.items())] = trial
-        self._numbers.add(trial.number)
+        self.numbers.add(trial.number)
         if self.beats_best(trial):
             self.best = trial
 
@@ -105,19 +111,25 @@ class Trials:
         for text in self._journal.file:
             if not text.endswith(b"\n"):  # torn by a crash
                 break
-            with failing(InputError, f"{self._folder.location}/{TRIALS} is damaged at byte {size}"):
-                line = json.loads(text)
-                codes = line.pop("codes")
-                self._keep(codes, Trial(**line | {"params": self._space.values(codes)}))
+            if found := self._parse(text):
+                self._keep(*found)
+            else:
+                self.damaged += 1
             size += len(text)
         self._journal.truncate(size)
+
+    def _parse(self, text: bytes) -> tuple[Codes, Trial] | None:
+        try:
+            line = json.loads(text)
+            codes = line.pop("codes")
+            return codes, Trial(**line | {"params": self._space.values(codes)})
+        except (ValueError, TypeError, LookupError, AttributeError):
+            return None
 
     def _show(self, trial: Trial) -> None:
         from distopt.runs.board import Board
 
-        storage = Storage(f"{self._folder.location}/trials/{trial.number:04}")
-        with storage.writing("events"):
-            storage.fs.makedirs(storage.root, exist_ok=True)
+        storage = self._folder.storage.within(f"trials/{trial.number:04}")
         board = Board(storage, trial.plain()["params"] | {"trial.state": trial.state})
         board.rewind(-1)
         try:

@@ -81,6 +81,16 @@ def test_train_with_resume_starts_goes_on_or_is_done(run, data):
     ]
 
 
+def test_train_with_resume_refuses_what_resume_refuses(run, data):
+    words = ("train", data, *QUICK, "out=a", "--resume")
+    run(*words)
+    status, _, err = run(*words, "algorithm=ga")
+    assert status == 2 and "keeps its algorithm" in err
+    distopt.search(lambda x: x, {"x": [1, 2]}, actors=0, out="s")
+    status, _, err = run(*words, "out=s")
+    assert status == 2 and "holds a search" in err
+
+
 def test_predict_names_the_classes_and_keeps_text_text(run, tmp_path):
     for name, shade in (("=dark()", 20), ("light", 230)):
         (tmp_path / "pictures" / name).mkdir(parents=True)

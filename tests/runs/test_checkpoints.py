@@ -2,6 +2,7 @@ import collections
 import errno
 import os
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -152,18 +153,35 @@ def test_a_full_disk_leaves_the_previous_checkpoint(monkeypatch):
         ("part-1.safetensors", lambda data: data[:-9], "bytes, not"),
         ("part-1.safetensors", lambda data: data[:-1] + b"?", "checksum"),
         ("manifest.json", lambda data: data[:40], "damaged"),
-        ("manifest.json", lambda data: data.replace(b'tion": 2', b'tion": 3'), "checksum"),
-        ("manifest.json", lambda data: data.replace(b'mat": 1', b'mat": 2'), "newer format"),
+        ("manifest.json", lambda data: data.replace(b'tion": ', b'tion": 3'), "checksum"),
     ],
 )
-def test_damage_is_named_with_the_way_back(folder, file, damage, message):
+def test_damage_is_named_and_the_older_one_is_used(folder, file, damage, message):
+    def spoil(name):
+        folder.storage.write(name, damage(folder.storage.read(name)))
+        return name
+
     save_checkpoint(folder, 1, parts(1))
     save_checkpoint(folder, 2, parts(2))
-    newest = "checkpoints/000002-generation-2"
-    folder.storage.write(f"{newest}/{file}", damage(folder.storage.read(f"{newest}/{file}")))
-    with pytest.raises(InputError, match=message) as caught:
-        saved(folder)
-    assert f"{newest}/{file}" in str(caught.value)
-    assert f"remove {folder.location}/{newest} " in str(caught.value)
-    folder.storage.remove(newest)
-    assert saved(folder) == (1, 1)
+    name, notices = spoil(f"checkpoints/000002-generation-2/{file}"), []
+    assert latest_checkpoint(folder, notices.append).generation == 1
+    assert len(notices) == 1 and name in notices[0] and message in notices[0]
+    save_checkpoint(folder, 2, parts(2))
+    assert "000001-generation-1" in folder.storage.sizes("checkpoints")
+    spoil(name)
+    spoil(f"checkpoints/000001-generation-1/{file}")
+    with pytest.raises(InputError, match="no older checkpoint"):
+        latest_checkpoint(folder)
+    assert len(folder.storage.sizes("checkpoints")) == 2
+
+
+def test_a_newer_format_and_a_failed_read_are_not_damage(folder, monkeypatch):
+    save_checkpoint(folder, 1, parts(1))
+    save_checkpoint(folder, 2, parts(2))
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="Cannot read"):
+        patch.setattr(folder.storage.fs, "cat_file", mock.Mock(side_effect=TimeoutError))
+        latest_checkpoint(folder)
+    folder.storage.write("checkpoints/000002-generation-2/manifest.json", b'{"format": 99}')
+    with pytest.raises(InputError, match="newer format"):
+        latest_checkpoint(folder)
+    assert len(folder.storage.sizes("checkpoints")) == 2

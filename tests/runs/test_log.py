@@ -23,6 +23,12 @@ def report(generation, **fields):
     return Report(generation, 10 * generation, **(usual | fields))
 
 
+def opened(folder, settings, generation):
+    log = RunLog(folder, settings)
+    log.rewind(generation)
+    return log
+
+
 def event_file(folder):
     (name,) = (name for name, size in folder.storage.sizes().items() if size and "tfevents" in name)
     return name
@@ -52,10 +58,10 @@ def hparams(tags):
 
 
 def test_a_line_holds_what_was_measured_in_strict_json(folder):
-    with RunLog(folder, {}, 0) as log:
+    with opened(folder, {}, 0) as log:
         figures = {"loss": float("nan")}
         log.write(report(1, best=np.float32(0), exploration=Moves(4, 0), validation=figures))
-        history = log.history()
+        history = list(log.history())
     assert history == [json.loads(folder.storage.read("metrics.jsonl"))]
     assert history[0] == {
         "generation": 1,
@@ -71,7 +77,7 @@ def test_a_line_holds_what_was_measured_in_strict_json(folder):
 
 
 def test_fast_generations_are_thinned_and_averaged(folder, events):
-    with RunLog(folder, {"maximize": True}, 0) as log:
+    with opened(folder, {"maximize": True}, 0) as log:
         for generation in range(1, 1001):
             odd = generation % 2
             log.write(
@@ -84,7 +90,7 @@ def test_fast_generations_are_thinned_and_averaged(folder, events):
                     handover=Handover(5, 0.5, 0.75) if generation == 112 else None,
                 )
             )
-        assert len(log.history()) == 1000
+        assert len(list(log.history())) == 1000
     tags = events()
     assert len(tags["loss/best"]) < 110 and len(tags) < 20
     assert tags["loss/best"][1000] == pytest.approx(0.001)
@@ -104,20 +110,20 @@ def test_fast_generations_are_thinned_and_averaged(folder, events):
 
 
 def test_a_short_run_has_a_full_curve(folder, events):
-    with RunLog(folder, {}, 0) as log:
+    with opened(folder, {}, 0) as log:
         for generation in range(1, 151):
             log.write(report(generation, progress=generation / 150))
     assert list(events()["loss/best"]) == list(range(1, 151))
 
 
 def test_the_page_is_live_before_any_flush(folder, events):
-    with RunLog(folder, {}, 0) as log:
+    with opened(folder, {}, 0) as log:
         log.write(report(1))
         assert events()["loss/best"] == {1: 1}
 
 
 def test_steps_only_increase_through_rollbacks_and_a_resume_after_a_crash(folder, events):
-    with RunLog(folder, {"seconds": 1}, 0) as log:
+    with opened(folder, {"seconds": 1}, 0) as log:
         for generation in range(1, 9):
             log.write(report(generation, validation={"loss": 1.0} if generation == 7 else {}))
         log.rewind(5)
@@ -127,10 +133,10 @@ def test_steps_only_increase_through_rollbacks_and_a_resume_after_a_crash(folder
     for name in ("metrics.jsonl", event_file(folder)):
         data = folder.storage.read(name)
         folder.storage.write(name, data + data[:20])
-    with RunLog(folder, {"seconds": 2}, 8) as log:
+    with opened(folder, {"seconds": 2}, 8) as log:
         log.write(report(9, best=4.0))
         log.finish({"val_loss": 5.0, "test_loss": None, "stopped_by": "seconds"})
-        assert [line["generation"] for line in log.history()] == list(range(1, 10))
+        assert [line["generation"] for line in list(log.history())] == list(range(1, 10))
     tags = events()
     assert list(tags["loss/best"].items())[4:] == [
         (5, np.float32(0.2)),
@@ -147,7 +153,7 @@ def test_steps_only_increase_through_rollbacks_and_a_resume_after_a_crash(folder
 
 def test_settings_of_any_kind_reach_hparams(folder, events):
     settings = {"algorithm": {"name": "pso", "inertia": 0.5}, "layers": ["a"], "seed": 2**60}
-    RunLog(folder, settings | {"refiner": None, "maximize": False}, 0).close()
+    opened(folder, settings | {"refiner": None, "maximize": False}, 0).close()
     assert hparams(events()) == {
         "algorithm.name": "pso",
         "algorithm.inertia": 0.5,
@@ -160,7 +166,7 @@ def test_settings_of_any_kind_reach_hparams(folder, events):
 def test_portraits_take_any_values(folder, events):
     histograms = {"lost": np.full(3, np.nan), "flat": np.array([1e30, 1e30, np.inf])}
     images = {f"filters/{c}": np.arange(c * 72.0).reshape(8, c, 3, 3) for c in (1, 3, 5)}
-    with RunLog(folder, {}, 0) as log:
+    with opened(folder, {}, 0) as log:
         log.portrait(3, Portrait(histograms, images | {"blank": np.full((1, 1, 2, 2), np.nan)}))
     tags = events()
     assert "weights/lost" not in tags
@@ -171,8 +177,8 @@ def test_portraits_take_any_values(folder, events):
 
 
 def test_a_temporary_folder_has_a_history_and_no_events():
-    with RunFolder.temporary() as folder, RunLog(folder, {}, 0) as log:
+    with RunFolder.temporary() as folder, opened(folder, {}, 0) as log:
         log.write(report(1))
         log.finish({"val_loss": 1.0})
-        assert len(log.history()) == 1
+        assert len(list(log.history())) == 1
         assert list(folder.storage.sizes()) == ["metrics.jsonl"]
