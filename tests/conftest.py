@@ -1,9 +1,26 @@
+import os
+
 import pytest
 import torch
 
 from distopt.runtime.session import open_cluster
 
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulated-gpu", action="store_true", help="give every run a simulated GPU, also on Ray"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--simulated-gpu"):
+        from tests.gpu import simulated
+
+        simulated.install()
+        simulated.reach_actors()
+        os.environ["RAY_OVERRIDE_RESOURCES"] = '{"GPU": 2}'
 
 
 @pytest.fixture(scope="session")

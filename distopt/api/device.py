@@ -1,7 +1,7 @@
 """Finding out whether a run gets GPUs, and sizing it for what it gets."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from distopt.api.prepare import Prepared
 from distopt.profiles import Sizing
@@ -15,12 +15,18 @@ def sized(
 ) -> Iterator[Prepared]:
     """The run as it will be, with its cluster open. A resumed run has `kept` its first sizing."""
     job = prepared.job
-    if job.request.actors == 0:
-        device = local_device(job.request, notify)
+    with ExitStack() as stack:
+        if job.request.actors == 0:
+            device = local_device(job.request, notify)
+        else:
+            cluster = stack.enter_context(open_cluster(job.address))
+            device = "cuda" if cluster.uses_gpus(job.request, notify) else "cpu"
         prepared = prepared.with_sizing(kept or prepared.sizing_for(device))
-        check_memory(prepared.job.request, device)
+        if job.request.actors == 0:
+            check_memory(prepared.job.request, device)
+        if kept and kept.device != prepared.sizing_for(device).device and not prepared.task.whole:
+            notify(
+                f"The run keeps the blocks and batches that were sized for device={kept.device}. "
+                "For this device's, start a new run with weights=OUT/model.safetensors."
+            )
         yield prepared
-        return
-    with open_cluster(job.address) as cluster:
-        device = "cuda" if cluster.uses_gpus(job.request, notify) else "cpu"
-        yield prepared.with_sizing(kept or prepared.sizing_for(device))

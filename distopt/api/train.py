@@ -2,9 +2,11 @@
 
 import os
 import shlex
+from dataclasses import asdict
 from typing import Any
 
-from distopt.api.config import OBJECT, from_config, to_config
+from distopt.api.config import OBJECT, from_config, plain_settings, to_config
+from distopt.api.device import sized
 from distopt.api.export import Exporter
 from distopt.api.prepare import Prepared, prepare
 from distopt.api.result import Result
@@ -13,6 +15,7 @@ from distopt.data import Schema
 from distopt.driver.loop import Driver, Ending
 from distopt.driver.signals import Signals
 from distopt.errors import InputError
+from distopt.profiles import Sizing
 from distopt.runs.checkpoints import has_checkpoint, start_again
 from distopt.runs.folder import RunFolder
 from distopt.runs.history import History
@@ -34,8 +37,9 @@ def fit(model: Any, data: Any, **settings: Any) -> Result:
     with RunFolder.temporary() if out is False else RunFolder.create(out, hint) as folder:
         prepared = prepare(checked)
         # First of all its files, so that whatever a kill leaves is known for a run.
-        folder.write_config(to_config(prepared.settings, prepared.task))
-        return _run(prepared, folder)
+        unsized = {"population": checked.population, "sizing": None}
+        folder.write_config(to_config(prepared.settings, prepared.task) | unsized)
+        return _run(prepared, folder, None)
 
 
 def resume(out: str | os.PathLike[str], **settings: Any) -> Result:
@@ -48,7 +52,8 @@ def resume(out: str | os.PathLike[str], **settings: Any) -> Result:
     with RunFolder.open(out, write=True) as folder:
         prepared = _prepare_again(folder, settings)
         _refuse_lost_checkpoints(folder)
-        return _run(prepared, folder)
+        kept = folder.read_config().get("sizing", {})  # format 1 knew only the CPU's
+        return _run(prepared, folder, None if kept is None else Sizing(**kept))
 
 
 def finished_result(folder: RunFolder, settings: dict[str, Any]) -> dict[str, Any] | None:
@@ -100,15 +105,15 @@ def _refuse_changes(old: dict[str, Any], new: dict[str, Any]) -> None:
             )
 
 
-def _run(prepared: Prepared, folder: RunFolder) -> Result:
-    settings, task = prepared.settings, prepared.task
-    config = to_config(settings, task)
-    shown = {name: value for name, value in config.items() if name in Settings.model_fields}
+def _run(checked: Prepared, folder: RunFolder, sizing: Sizing | None) -> Result:
     with (
         Signals() as signals,
-        RunLog(folder, shown) as log,
-        Progress(settings.progress, task.objective.maximize) as progress,
+        Progress(checked.settings.progress, checked.task.objective.maximize) as progress,
+        sized(checked, progress.notice, sizing) as prepared,
+        RunLog(folder, plain_settings(prepared.settings)) as log,
     ):
+        task = prepared.task
+        config = to_config(prepared.settings, task) | {"sizing": asdict(task.sizing)}
         for notice in prepared.notices:
             progress.notice(notice)
         hooks = Exporter(task, config, folder, log, progress)

@@ -17,14 +17,13 @@ from distopt.driver.signals import Interrupted, Signals
 from distopt.driver.snapshot import AnyTeam
 from distopt.engine.coordinator import Stretch
 from distopt.errors import DistoptError, InputError, RunError
-from distopt.population.crew import Seat
 from distopt.report import Report
 from distopt.runs.checkpoints import latest_checkpoint, save_checkpoint
 from distopt.runs.folder import RunFolder
 from distopt.runs.log import RunLog
 from distopt.runs.progress import Progress
 from distopt.runtime.faults import Lost
-from distopt.runtime.local import LocalTeam
+from distopt.runtime.local import LocalTeam, local_seat
 from distopt.runtime.placement import Plan
 from distopt.runtime.session import open_cluster
 
@@ -83,10 +82,7 @@ class Driver:
             return self._persist(cluster)
 
     def _local_team(self) -> LocalTeam:
-        job, request = self.job, self.job.request
-        cuda = request.device != "cpu" and request.gpus != 0 and torch.cuda.is_available()
-        threads = request.threads or torch.get_num_threads()
-        seat = Seat(device="cuda" if cuda else "cpu", threads=threads, host_threads=threads)
+        job, seat = self.job, local_seat(self.job.request)
         return LocalTeam([seat], job.cargo, make_shard, partial(make_coordinator, job.search))
 
     def _persist(self, cluster: "Cluster") -> Ending:
@@ -216,6 +212,8 @@ class Driver:
             self.progress.update(report)
             if report.generation > self.furthest:
                 self.furthest = report.generation
+                if report.notice:
+                    self.progress.notice(report.notice)
                 answers = [callback(report) for callback in self.job.callbacks]
                 if any(map(_is_true, answers)):
                     self.called_off = report.generation

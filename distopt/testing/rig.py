@@ -87,7 +87,7 @@ class Rig:
         parts = snapshot.parts(self, workers, {})
         saved: Any = Saved({name: dumps(part, name) for name, part in parts})
         rig = Rig(self.job, workers)
-        snapshot.restore(rig, workers, self.job.search.population, saved, False)
+        snapshot.restore(rig, workers, self.job.search.population, saved)
         rig.reports = list(self.reports)
         return rig
 
@@ -95,7 +95,7 @@ class Rig:
         """Go on to the end of the budget."""
         while self.step():
             pass
-        self.coordinator.finish(True)
+        self.coordinator.finish()
         return self
 
     @property

@@ -9,6 +9,7 @@ import weakref
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -106,6 +107,10 @@ def install():
     from distopt import devices
 
     devices.GPU = NAME
+    register()
+
+
+def register():
     if _libraries:
         return
     _setup_privateuseone_for_python_backend(NAME, card)
@@ -132,6 +137,19 @@ def install():
     fallback.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for op in (aten.conv2d.default, aten.linear.default, aten.bmm.default, aten.matmul.default):
         library.impl(op, partial(_halved, op), "AutocastPrivateUse1")
+
+
+def reach_actors(then=""):
+    """Have the actors of later runs install it, and run `then`. It rides in distopt's source."""
+    from distopt.runtime import shipping
+
+    own_sources = getattr(shipping._own_sources, "__wrapped_by_tests__", shipping._own_sources)
+    sources = dict(own_sources())
+    path, text = sources["distopt.devices"]
+    text += f"\nimport {NAME}\nGPU = {NAME}.NAME\n{NAME}.register()\n{then}\n".encode()
+    sources |= {"distopt.devices": (path, text), NAME: (__file__, Path(__file__).read_bytes())}
+    shipping._own_sources = lambda: sources
+    shipping._own_sources.__wrapped_by_tests__ = own_sources
 
 
 def _is_ours(value):

@@ -4,6 +4,7 @@ import warnings
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from distopt.data import Batch
 from distopt.devices import first_line, is_gpu_failure

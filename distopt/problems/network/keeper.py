@@ -145,6 +145,18 @@ class Keeper:
         self.best_figures = self._figures(self.val)
         return self.best_figures
 
+    def is_stale(self) -> bool:
+        """Measure the best model again. True if its loss has changed by more than rounding."""
+        if not self.best:
+            return False
+        old, new = self.best_figures["loss"], self.revalidate()["loss"]
+        return not math.isclose(self._signed(old), self._signed(new), rel_tol=1e-4)
+
+    def offer(self, state: dict[str, Tensor]) -> None:
+        """Take a saved model for the best, if it validates better."""
+        self.twin.module.load_state_dict(state)
+        self._consider()
+
     def _note_twin(self) -> None:
         if self.task.link_share is None:  # an average of sparse networks is not sparse
             self.note(self.twin.weights())

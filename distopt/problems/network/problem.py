@@ -150,6 +150,14 @@ class NetworkProblem:
     def revalidate(self) -> dict[str, float]:
         return self.keeper.revalidate()
 
+    @_on_device
+    def is_stale(self) -> bool:
+        return self.keeper.is_stale()
+
+    @_on_device
+    def offer(self, state: dict[str, Tensor]) -> None:
+        self.keeper.offer(state)
+
     def exhibit(self) -> Any:
         return self.keeper.best, self.keeper.portrait()
 
