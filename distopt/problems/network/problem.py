@@ -26,7 +26,8 @@ from distopt.problems.network.task import NetworkTask
 from distopt.problems.network.tiling import Tiling
 from distopt.profiles import profile_of
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 Method = Callable[Concatenate["NetworkProblem", P], T]
 
 

@@ -31,7 +31,8 @@ class SelfTest:
 
     def __init__(self, cargo: tuple[NetworkTask, int], seat: Seat) -> None:
         (self.task, self.population), self.seat = cargo, replace(seat, index=1)  # no validator
-        name, rates = "CPU", {}
+        name = "CPU"
+        rates: dict[str, float] = {}
         try:
             name = gpu().get_device_name() if seat.device == "cuda" else name
             with torch.no_grad():
