@@ -63,6 +63,11 @@ class Refiner(Options):
         factory = getattr(self.optimizer, "func", self.optimizer)  # sees through a partial
         return f"{getattr(factory, '__name__', type(factory).__name__)}()"
 
+    @property
+    def takes_any_layout(self) -> bool:
+        """L-BFGS, and so any optimiser of the user's, may view a gradient as one flat vector."""
+        return self.optimizer in RECIPES and self.optimizer != "lbfgs"
+
     def recipe(self) -> Recipe:
         """The optimiser's factory and defaults."""
         if not isinstance(self.optimizer, str):

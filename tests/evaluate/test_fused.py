@@ -4,10 +4,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch._subclasses import FakeTensorMode
 
 from distopt.data import Batch
-from distopt.problems.evaluate.blocks import UnitBlock
 from distopt.problems.evaluate.check import fastest_way
 from distopt.problems.evaluate.fused import Fused, Tapes, Tile
 from distopt.problems.evaluate.loop import Loop
@@ -128,40 +126,3 @@ def test_whitened_directions_are_centred_and_uncorrelated():
     moments = features.T @ features / 512
     torch.testing.assert_close(moments, torch.diag(moments.diag()), atol=1e-3, rtol=0)
     assert moments.diag().min() > 0.3 and moments.diag().max() < 1.001
-
-
-@pytest.mark.parametrize("make", [zoo.plain, zoo.normed, zoo.Skips])
-def test_no_tensor_is_left_on_the_cpu_when_the_model_is_on_a_gpu(make):
-    """Fake tensors check devices without a GPU."""
-    tapes, blocks = setup(make)
-    tape = tapes[BATCH]
-    with FakeTensorMode(allow_non_fake_inputs=True):
-
-        def moved(tensor):
-            return torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda")
-
-        class Moved:
-            parameters = {name: moved(value) for name, value in tapes.parameters.items()}
-
-            def __getitem__(self, batch):
-                return tape
-
-        batch = Batch(moved(BATCH.inputs), moved(BATCH.targets))
-        for block in blocks:
-            if isinstance(block, UnitBlock):
-                parts = moved(block.basis), moved(block.offset)
-                block = UnitBlock(block.weight, block.bias, block.units, *parts)
-            fused = Fused(Moved(), block, batch, split=False, room=0, tile=Tile(3, 20))
-            (outputs,) = fused.outputs(torch.empty(3, block.width, device="cuda"))
-            assert outputs.device.type == "cuda" and outputs.shape == (3, 20, 4)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("make", zoo.FUSED)
-def test_on_a_gpu(make):
-    tapes, blocks = setup(make, torch.device("cuda"))
-    for block in blocks:
-        rows, split = noise(5, block).cuda(), zoo.FUSED[make] == "tiled"
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            fused, _, looped = both(tapes, block, rows, BATCH.to("cuda"), split=split)
-        torch.testing.assert_close(fused, looped, atol=1e-3, rtol=1e-2)

@@ -30,6 +30,7 @@ WAITING = frozenset(
 """The host reads a number, a shape or an error code."""
 INDEXING = ("index", "index_put_", "_index_put_impl_")
 """These take indices from the host, and wait for the copy."""
+TAKING_NUMBERS = ("bitwise", "__", "remainder", "fmod", "floor_divide", "copysign", "xlogy", "rsub")
 COMPOSITE = "convolution convolution_backward native_layer_norm native_group_norm".split()
 """One kernel on a GPU, though the CPU has none of its own."""
 
@@ -198,7 +199,8 @@ def _compute(op, *args, **kwargs):
         lambda it: hosts[id(it)] if id(it) in hosts else _host(it), (args, kwargs)
     )
     with _own_generator(op), torch._C._AutoDispatchBelowADInplaceOrView():
-        result = op(*args, **kwargs)
+        # Where the caller gave a number for a tensor, it arrives here as a number again.
+        result = (op.overloadpacket if name.startswith(TAKING_NUMBERS) else op)(*args, **kwargs)
     if count := flop_registry.get(op.overloadpacket):
         card.counts.flops += count(*args, **kwargs, out_val=result)
     given = {id(hosts[id(tensor)]): tensor for tensor in tensors}

@@ -32,7 +32,8 @@ class Keeper:
         self.twin = Replica(task.module, task.untrained_norms, train.device)
         self.val = task.data.val.to(train.device)
         self.batch = train.batch(subseed(task.seed, "probe"), 0, PROBE)
-        self.twin.prefer_channels_last(self.batch.slice(0, 2))
+        if not task.refiner or task.refiner.takes_any_layout:
+            self.twin.prefer_channels_last(self.batch.slice(0, 2))
         self.best: dict[str, Tensor] = {}
         self.best_figures: dict[str, float] = {}
         self.average: Tensor | None = None

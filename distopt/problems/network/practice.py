@@ -31,7 +31,8 @@ class Practice:
         self.task, self.base, self.source, self.spans = task, base, source, block.spans
         self.refiner = task.refiner or Refiner()
         self.twin = Replica(task.module, task.untrained_norms, source.device)
-        self.twin.prefer_channels_last(source.batch(task.seed, 0, 2))
+        if self.refiner.takes_any_layout:
+            self.twin.prefer_channels_last(source.batch(task.seed, 0, 2))
         self.parameters = [self.twin.parameters[span.name] for span in self.spans]
 
     def refiners(self, rivals: Sequence[str]) -> list[dict[str, Any]]:

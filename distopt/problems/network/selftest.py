@@ -56,6 +56,7 @@ class SelfTest:
             for each in (problem, tried, reference):
                 each.install(at, frame)
                 each.enter(at, 0, step=1.0)
+                each.seek(0)
             noise = torch.Generator().manual_seed(0)
             rows = 0.3 * torch.randn(max(2, self.population), problem.block.width, generator=noise)
             if not agrees(_outputs(tried, rows[:2]), _outputs(reference, rows[:2])):
