@@ -9,7 +9,7 @@ from torch import Tensor
 from distopt.algorithms.base import Algorithm
 from distopt.algorithms.memory import forget_places, remember_places, revisits
 from distopt.algorithms.operators import mean_distance, wander
-from distopt.population.handle import Population
+from distopt.population.handle import Population, distances
 from distopt.population.rows import Rows
 
 
@@ -45,7 +45,7 @@ class Wolf(Algorithm):
     """The radius of a remembered place, as a multiple of the step size."""
 
     def start(self, pop: Population) -> None:
-        super().start(pop)
+        pop.scatter("x")  # it is scored with the first hunt
         forget_places(pop, pop.size, self.memory)
 
     def advance(self, pop: Population) -> None:
@@ -53,8 +53,7 @@ class Wolf(Algorithm):
 
     def prowl(self, pop: Population, radius: Any, reach: Any, p_a: Any) -> None:
         """One generation. Each trait is a number, or an array with an entry for each wolf."""
-        self.hunt(pop, reach)
-        apart = pop.distances("x")
+        apart = distances(self.hunt(pop, reach))
         fleeing = pop.rng.random(pop.size) > p_a
         others = apart[~np.eye(pop.size, dtype=bool)]
         sight = np.full(pop.size, np.quantile(others, radius))
@@ -65,17 +64,20 @@ class Wolf(Algorithm):
         pop.intensified(improved[joining])
         pop.explored(improved[fleeing])
 
-    def hunt(self, pop: Population, reach: Any) -> None:
-        """Intensification: a local step, unless it leads to a remembered place."""
+    def hunt(self, pop: Population, reach: Any) -> np.ndarray:
+        """Intensification: a local step, unless it leads to a remembered place.
+
+        Returns sketches of where the wolves then are, which cost no trip of their own.
+        """
         pop.move("trial", wander, reach=reach)
-        if not self.memory:
-            pop.intensified(pop.keep_better("trial", "x"))
-            return
-        places = pop.sketch("trial")
-        new, found = ~revisits(pop, places, self.ball), np.zeros(pop.size, bool)
+        before, tried = pop.sketch_later("x", None), pop.sketch_later("trial", None)
+        new = ~revisits(pop, tried(), self.ball) if self.memory else np.ones(pop.size, bool)
+        found = np.zeros(pop.size, bool)
         found[new] = pop.keep_better("trial", "x", new)
-        remember_places(pop, found, places[found])
+        if self.memory:
+            remember_places(pop, found, tried()[found])
         pop.intensified(found[new])
+        return np.where(found[:, None], tried(), before())
 
     def join(
         self, pop: Population, wolves: np.ndarray, apart: np.ndarray, sight: np.ndarray

@@ -4,8 +4,8 @@ import math
 from statistics import harmonic_mean
 
 from distopt.api.settings import Settings
+from distopt.problems.evaluate.fused import power_of_two
 from distopt.problems.network.task import NetworkTask
-from distopt.problems.network.tiling import Tiling
 from distopt.profiles import PROFILES
 from distopt.runtime.placement import Request
 
@@ -13,6 +13,8 @@ ACTOR_COST = 1e8
 """What each actor's messages add to a generation, in floating-point operations."""
 THREAD_COST = 2.5e8
 """The operations in a gradient step that are worth one more thread."""
+TEMPORARIES = 4
+"""The rows that a move has in hand for each agent."""
 ALIVE = 2.0
 """The activations that are alive at once, as a multiple of the largest."""
 
@@ -50,9 +52,15 @@ def _useful_cores(population: int, task: NetworkTask) -> int:
 
 
 def _tile_bytes(task: NetworkTask) -> dict[str, int]:
-    tiling, size = Tiling(PROFILES["cuda"], task.widest), task.data.train.size or math.inf
-    candidate = max(stop.widest * min(stop.batch_size, size) for stop in task.stops)
+    """On a GPU: what the work on one candidate takes, and on a whole tile of them."""
+    profile, size = PROFILES["cuda"], task.data.train.size or math.inf
+    needs = []  # copies, the numbers in each for one candidate, and the most in a tile
+    for stop in task.stops:
+        numbers = max(1, stop.widest * min(stop.batch_size, size))
+        tile = numbers * power_of_two(profile.activation_tile / numbers)
+        needs.append((ALIVE, numbers, min(tile, profile.activation_tile)))
+        needs.append((TEMPORARIES, stop.cut.width, max(stop.cut.width, profile.row_tile)))
     return {
-        "candidate_bytes": round(4 * ALIVE * candidate),
-        "tile_bytes": round(4 * ALIVE * tiling.room),
+        "candidate_bytes": round(max(4 * copies * one for copies, one, _ in needs)),
+        "tile_bytes": round(max(4 * copies * tile for copies, _, tile in needs)),
     }

@@ -204,18 +204,11 @@ class Population:
 
         They are scaled so that a distance is a root mean square per coordinate.
         """
-        read = self.sketch_later(slot, agents)
-        self.dispatcher.flush()
-        return read()
+        return self.sketch_later(slot, agents)()
 
     def distances(self, slot: str) -> np.ndarray:
         """`[size, size]` distances between agents, as root mean squares per coordinate."""
-        points = self.sketch(slot)
-        points -= points.mean(0)
-        squares = np.einsum("ij,ij->i", points, points)
-        apart = squares[:, None] + squares - 2 * points @ points.T
-        np.fill_diagonal(apart, 0)
-        return np.sqrt(apart.clip(0))
+        return distances(self.sketch(slot))
 
     def explored(self, improved: ArrayLike) -> None:
         """Count exploring moves for the logs: a mask of those that improved."""
@@ -283,12 +276,14 @@ class Population:
         return pending, Loan(key, self.dispatcher.send(0))
 
     def sketch_later(self, slot: str, agents: ArrayLike | None) -> Callable[[], np.ndarray]:
-        """Queue `sketch`. The returned function gives it after the next trip."""
+        """Queue `sketch`. The returned function gives it, at no cost after any trip."""
         chosen, scale = self._choose(agents, slot), self.width**-0.5
         places = dict(self.dispatcher.split(chosen))
         parts = [self.dispatcher.queue(w, "sketch", slot, chosen[at]) for w, at in places.items()]
 
         def read() -> np.ndarray:
+            if any(part.value is None for part in parts):
+                self.dispatcher.flush()
             points = np.concatenate([part.value for part in parts], dtype=float)
             return np.nan_to_num(points[np.argsort(np.concatenate(list(places.values())))]) * scale
 
@@ -330,6 +325,15 @@ class Population:
             return everyone
         index = np.atleast_1d(agents)
         return everyone[index if index.dtype == bool else index.astype(np.int64)]
+
+
+def distances(sketches: np.ndarray) -> np.ndarray:
+    """Between each two of them."""
+    points = sketches - sketches.mean(0)
+    squares = np.einsum("ij,ij->i", points, points)
+    apart = squares[:, None] + squares - 2 * points @ points.T
+    np.fill_diagonal(apart, 0)
+    return np.sqrt(apart.clip(0))
 
 
 def _count(moves: Moves, improved: ArrayLike) -> None:

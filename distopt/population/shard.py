@@ -124,12 +124,17 @@ class Shard:
 
     def sketch(self, slot: str, agents: np.ndarray) -> Tensor:
         """Short rows with about the same distances: a count sketch with fixed signs."""
+
+        def places(agents: np.ndarray) -> Tensor:  # where they are, or will be, scored
+            rows = self._read(slot, self._index(agents))
+            return rows.clamp(-1, 1) if self.problem.bounded else rows
+
         if self.width <= SKETCH:
-            return self._read(slot, self._index(agents)).clone()
+            return places(agents).clone()
         signs = self.tables.draw("gaussian", 0, np.zeros(1), self.width).sign_()
 
         def sketch_tile(tile: slice) -> Tensor:
-            signed = self._read(slot, self._index(agents[tile])) * signs
+            signed = places(agents[tile]) * signs
             padded = torch.nn.functional.pad(signed, (0, -self.width % SKETCH))
             return padded.unflatten(1, (-1, SKETCH)).sum(1)
 

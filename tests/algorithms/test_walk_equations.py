@@ -39,6 +39,7 @@ def test_wolf(seed):
 def test_a_wolf_does_not_score_a_step_back_to_one_of_its_last_finds():
     rule, skipped = Wolf(memory=2, ball=1), 0
     b = Bench(rule, 0, warm=0)
+    b.pop.score("x")
     x, finds = b["x"], [[] for _ in b.agents]
     for _ in range(30):
         b.draws.rows.clear()

@@ -149,7 +149,7 @@ def test_a_torchvision_classifier():
         ({"layers": ["conv"]}, "layer 'conv'"),
         ({"algorithm": "ga", "population": 1}, "too small"),
         ({"populaton": 4}, "Did you mean 'population'"),
-        ({"model": "resnet18", "layers": "all", "population": 60_000}, r"need \d+\.\d GB"),
+        ({"model": "resnet18", "layers": "all", "population": 60_000}, r"need [\d,]+\.\d GB"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause_and_leaves_no_folder(settings, cause, tmp_path):

@@ -1,16 +1,16 @@
 import pytest
-import torch
 
 from distopt.cli.doctor import doctor, examine
+from distopt.devices import gpu
 from distopt.errors import InputError
 from distopt.runtime.placement import PROCESS_BYTES, Node, Request
 
 GB = 10**9
-HERE = {"versions": {"python": "3.11.9", "torch": "2.14.1"}, "gpus": []}
+HERE = {"versions": {"python": "3.11.9", "torch": "2.14.1", "pillow": "11"}, "gpus": []}
 
 
 def node(name, gpus=0):
-    return Node(name, name, 8, 8, gpus, gpus, 32 * GB, 32 * GB)
+    return Node(name, name, 8, 8, gpus, gpus, 32 * GB, 32 * GB, 24 * GB)
 
 
 def test_a_real_cluster_and_the_placement_of_a_run(cluster):
@@ -29,7 +29,7 @@ def test_a_run_that_is_too_large_is_a_finding():
     assert "Not enough memory: 60000 agents need" in text
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+@pytest.mark.skipif(gpu().is_available(), reason="this machine has a GPU")
 def test_a_missing_gpu_is_a_finding_and_a_misspelt_setting_is_not():
     assert "asks for a GPU" in doctor(["actors=0", "device=cuda"])[1]
     with pytest.raises(InputError, match="population"):
@@ -38,13 +38,19 @@ def test_a_missing_gpu_is_a_finding_and_a_misspelt_setting_is_not():
 
 def test_mismatches_and_silent_nodes_are_named():
     old = {"versions": {"python": "3.11.2", "torch": None}, "gpus": []}
-    described = {"a": HERE, "b": old, "c": None}
+    described = {
+        "a": {**HERE, "versions": HERE["versions"] | {"pillow": "12"}},
+        "b": old,
+        "c": None,
+    }
     request = Request(actors=4, population=8, device="cpu", agent_bytes=GB, node_bytes=GB)
-    values = examine([node("a"), node("b", gpus=1), node("c")], described, HERE, request)
-    assert [problem.split(". Check")[0] for problem in values["problems"]] == [
+    values = examine(
+        [node("a"), node("b", gpus=1), node("c")], described, HERE["versions"], request
+    )
+    assert values["problems"] == [
         "b has python 3.11.2, and the driver has 3.11.9.",
         "b has no torch, and the driver has 2.14.1.",
-        "Ray counts 1 GPU(s) on b, and torch can use 0 there",
+        "b has no pillow, and the driver has 11.",
         "c does not answer.",
     ]
     memory = 2 * (PROCESS_BYTES + 2 * GB) + GB
@@ -53,11 +59,11 @@ def test_mismatches_and_silent_nodes_are_named():
 
 @pytest.mark.parametrize(
     ("gpus", "population", "shortage"),
-    [(2, 40, None), (2, 60, "30.0 GB on one GPU, which has 24.0 GB"), (0, 60, "Not enough memory")],
+    [(2, 40, None), (2, 60, "need 30.8 GB of one GPU"), (0, 60, "Not enough memory")],
 )
 def test_memory_is_weighed_where_the_agents_live(gpus, population, shortage):
     described = {"a": HERE | {"gpus": [("card", 24 * GB)] * gpus}}
     request = Request(population=population, agent_bytes=GB)
-    values = examine([node("a", gpus)], described, HERE, request)
+    values = examine([node("a", gpus)], described, HERE["versions"], request)
     assert values["fits"] == (shortage is None)
     assert shortage is None or shortage in values["problems"][0]

@@ -7,17 +7,17 @@ from functools import partial
 import numpy as np
 import psutil
 import pytest
-import torch
 from torch import nn
 
 import distopt
+from distopt.devices import gpu
 from distopt.runs.progress import Progress
 from distopt.runtime.cluster import Cluster
 from tests.driver.hazards import Trap, sign, stumble
 from tests.driver.watch import watching
 from tests.helpers import fit, images, seeded, tiny_cnn
 
-without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+without_gpu = pytest.mark.skipif(gpu().is_available(), reason="this machine has a GPU")
 
 
 def stored_objects(cluster):

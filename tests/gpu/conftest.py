@@ -18,6 +18,6 @@ def card(monkeypatch):
     """The simulated device's counters and levers, which are put back afterwards."""
     if devices.GPU != simulated.NAME:
         pytest.skip("needs --simulated-gpu")
-    for lever in ("capacity", "fault", "hung"):
+    for lever in ("capacity", "largest", "fault", "hung"):
         monkeypatch.setattr(simulated.card, lever, getattr(simulated.card, lever))
     return simulated.card

@@ -48,6 +48,8 @@ class Card:
 
     def __init__(self):
         self.counts, self.used, self.capacity = Counts(), 0, 16 * 10**9
+        self.largest = self.capacity
+        """A tensor of more bytes runs out of memory."""
         self.fault = None
         """If set, every kernel fails with this message."""
         self.hung = False
@@ -64,7 +66,7 @@ class Card:
             counts.peak_bytes -= before
 
     def take(self, storage, count):
-        if self.used + count > self.capacity:
+        if count > self.largest:
             raise torch.OutOfMemoryError(f"The {NAME} device is out of memory.")
         self.used += count
         self.counts.peak_bytes = max(self.counts.peak_bytes, self.used)

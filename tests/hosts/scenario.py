@@ -17,6 +17,7 @@ from distopt.runtime.placement import Request
 from distopt.runtime.session import open_cluster
 from distopt.runtime.team import Team
 from tests.driver.watch import saving_every, watching
+from tests.gpu import simulated
 from tests.helpers import fit, resume, same_weights, seeded, trace
 from tests.hosts.harness import hostctl
 from tests.runtime import toys
@@ -64,7 +65,8 @@ def lend_from_host2(crew):
 
 
 def share_gpus():
-    """The GPUs are declared but absent, so toys stand in for the agents."""
+    """The GPUs are declared to Ray, and simulated."""
+    simulated.reach_actors()
     with open_cluster(None) as cluster:
         plan = cluster.place(Request(6, population=8, gpus=5))
         with Team(cluster, plan, None, toys.Holder, toys.Boss) as team:

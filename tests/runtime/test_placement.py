@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distopt.errors import InputError
-from distopt.runtime.placement import Node, Request, plan
+from distopt.runtime.placement import CONTEXT_BYTES, Node, Request, plan
 
 GB = 10**9
 
@@ -93,3 +93,14 @@ def test_planning_and_local_teams_do_not_import_ray():
     modules = ", ".join(f"distopt.runtime.{m}" for m in ("placement", "session", "faults", "local"))
     code = f"import sys, {modules}; sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_gpus_that_are_too_small_are_refused_with_their_contexts_counted():
+    node = Node("a", "host", 64, 64, 2, 2, 1000 * GB, 1000 * GB, gpu_memory=24 * GB - CONTEXT_BYTES)
+    assert len(plan([node], Request(3, population=33, agent_bytes=GB)).seats) == 3
+    with pytest.raises(InputError, match=r"2 actor.* need 25\.6 GB .* 24\.0 GB are free"):
+        plan([node], Request(3, population=36, agent_bytes=GB))
+    crowded = Request("per-agent", population=64)
+    with pytest.raises(InputError, match=r"32 actor.* CUDA context .* fewer actors"):
+        plan([node], crowded)
+    assert len(plan([node], crowded, lenient=True).seats) == 2 * 24 * GB // CONTEXT_BYTES

@@ -1,11 +1,9 @@
 import os
-import pickle
 import signal
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -16,9 +14,8 @@ from distopt.errors import InputError, RunError
 from distopt.population.crew import Seat
 from distopt.runtime.faults import Lost
 from distopt.runtime.local import LocalTeam
-from distopt.runtime.member import Member, decode
 from distopt.runtime.patience import Patience
-from distopt.runtime.placement import Node, Request, plan
+from distopt.runtime.placement import Request
 from distopt.runtime.session import open_cluster
 from distopt.runtime.team import Team
 from tests.runtime.toys import Boss, Holder, absorb, pid
@@ -152,29 +149,6 @@ def test_threads_share_a_cluster_and_wait_for_cores(cluster):
         assert list(pool.map(run, range(3))) == [(cluster, [7])] * 3
 
 
-def test_a_gpu_that_is_too_small_is_refused_before_anything_is_built(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    card = SimpleNamespace(total_memory=24 * 10**9)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
-    node = Node("a", "host", 1, 1, 2, 2, 10**11, 10**11)
-    shared, alone, _ = plan([node], Request(3, population=39, agent_bytes=10**9)).seats
-    member = Member()
-    member.load(pickle.dumps(repr), [])
-    assert decode(member.seat(pickle.dumps(alone))) is None
-    with pytest.raises(InputError, match=r"need 26\.0 GB on one GPU, which has 24\.0 GB"):
-        decode(member.seat(pickle.dumps(shared)))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_actors_that_share_a_gpu_can_use_it(cluster):
-    def add(worker, _):
-        return torch.cuda.device_count(), torch.ones(2, device=worker.seat.device).sum().item()
-
-    seats = cluster.place(Request(2, population=2, gpus=1))
-    with Team(cluster, seats, None, Holder, Boss) as team:
-        assert team.call("each", add) == [(1, 2)] * 2
-
-
 def test_a_module_that_first_appears_in_a_call_is_shipped(cluster, tmp_path, monkeypatch):
     with start(cluster, 1) as team:
         (tmp_path / "late_rule.py").write_text("def rule(*_):\n    return 42\n")
@@ -183,9 +157,9 @@ def test_a_module_that_first_appears_in_a_call_is_shipped(cluster, tmp_path, mon
     del sys.modules["late_rule"]
 
 
-def test_describe_gives_each_nodes_versions(cluster):
-    [answer] = cluster.describe().values()
-    assert torch.__version__.startswith(answer["versions"]["torch"])
+def test_each_node_gives_its_versions(cluster):
+    [answer] = cluster.versions().values()
+    assert torch.__version__.startswith(answer["torch"]) and answer["pillow"]
 
 
 def test_another_address_is_refused_while_one_is_open(cluster):

@@ -178,13 +178,13 @@ def _plan(
     fitting = room / (peak * least)
     if cpu and channels:  # half-empty vectors cost more than leaving the cache a little
         fitting = max(fitting, min(agents / 4, 4 * fitting))
-    agents = _power_of_two(min(agents, fitting))
+    agents = power_of_two(min(agents, fitting))
     if not split:
         return Tile(agents, examples)
     widest = max(math.prod(node.shape) for node in tape.nodes if node.function) / traced
-    return Tile(agents, min(examples, _power_of_two(room / max(agents * peak, widest))))
+    return Tile(agents, min(examples, power_of_two(room / max(agents * peak, widest))))
 
 
-def _power_of_two(most: float) -> int:
+def power_of_two(most: float) -> int:
     """Such counts fill a processor's vectors, and divide the usual populations and batches."""
     return 1 << (max(1, int(most)).bit_length() - 1)
