@@ -1,12 +1,13 @@
 """Turning what users type into objects: names from a table, and `module:attribute`."""
 
 import difflib
-import importlib
 import os
 import re
 import sys
 from collections.abc import Iterable
-from operator import attrgetter
+from importlib import import_module
+from importlib.machinery import PathFinder
+from itertools import accumulate
 from typing import Any
 
 from distopt.errors import InputError
@@ -29,11 +30,18 @@ def is_reference(text: object) -> bool:
 
 def import_reference(reference: str) -> Any:
     """The object that `module:attribute` names. The current folder is searched too."""
+    return follow_reference(reference)[-1]
+
+
+def follow_reference(reference: str) -> list[Any]:
+    """The module that `module:attribute` names, and then each attribute along the way."""
     module, attribute = reference.split(":")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    here, top = os.getcwd(), module.partition(".")[0]
+    # Only where it is needed, since other libraries' optional imports then look there too.
+    if here not in sys.path and PathFinder.find_spec(top, [here]):
+        sys.path.append(here)
     try:
-        return attrgetter(attribute)(importlib.import_module(module))
+        return list(accumulate(attribute.split("."), getattr, initial=import_module(module)))
     except (ImportError, AttributeError) as error:
         raise InputError(f"Cannot import {reference!r}: {error}.") from error
 

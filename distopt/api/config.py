@@ -3,11 +3,11 @@
 import os
 import sys
 import zlib
-from pathlib import Path
 from typing import Any
 
 from distopt.algorithms import ALGORITHMS, Algorithm
 from distopt.api.settings import Settings
+from distopt.api.trust import is_trusted
 from distopt.data import DATA_NAMES
 from distopt.errors import InputError
 from distopt.names import is_reference
@@ -18,6 +18,8 @@ from distopt.refine.settings import Refiner
 OBJECT = "python object"
 """The key of what stands in for a value that only Python can give."""
 _PATHS = ("data", "val", "test", "weights")
+_TEXT = ("address", "label", "layers", "space", "weights")
+"""Settings in which `a:b` never names code."""
 _UNSAVED = ("callbacks", "out", "progress")
 
 
@@ -52,7 +54,7 @@ def from_config(config: dict[str, Any], location: str, given: dict[str, Any]) ->
 
 
 def check_stored(name: str, value: Any, location: str) -> None:
-    """Refuse a stored setting that was an object, or that points at code in the run's folder."""
+    """Refuse a stored setting that was an object, or that names code which is not trusted."""
     if isinstance(value, dict) and OBJECT in value:
         raise InputError(
             f"The run's {name} was a Python object ({value[OBJECT]}), which a run's folder does "
@@ -61,19 +63,11 @@ def check_stored(name: str, value: Any, location: str) -> None:
     if isinstance(value, dict | list):
         for part in value.values() if isinstance(value, dict) else value:
             check_stored(name, part, location)
-    elif is_reference(value):
-        steps = value.split(":")[0].split(".")
-        places = [Path(root, *steps).resolve() for root in (*sys.path, os.getcwd())]
-        inside = any(
-            place.is_relative_to(Path(location).resolve())
-            and (place.exists() or place.with_suffix(".py").exists())
-            for place in places
+    elif is_reference(value) and name not in _TEXT and not is_trusted(value, location):
+        raise InputError(
+            f"The run's {name} names the code {value!r}, which is not run on a file's word. "
+            f"If you trust it, give it yourself, as {name}=..."
         )
-        if inside or steps[0] in sys.stdlib_module_names:
-            raise InputError(
-                f"The run's {name} names the code {value!r}, which is not run on a file's word. "
-                f"If you trust it, give it yourself, as {name}=..."
-            )
 
 
 def plain(value: Any) -> Any:

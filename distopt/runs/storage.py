@@ -3,6 +3,7 @@
 import copy
 import os
 import posixpath
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -15,6 +16,9 @@ from fsspec.implementations.local import LocalFileSystem
 from distopt.errors import DistoptError, InputError, RunError
 
 Location = str | os.PathLike[str]
+_OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az"}
+"""They have no folders, and an upload appears whole or not at all."""
+_PASSWORD = re.compile(r"(://[^/:@\s]*):(?!\d+/)(?:[^/]*|\S*?)@")
 
 
 class Damaged(InputError):
@@ -31,6 +35,10 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else repr(value)
 
 
+def without_password(text: str) -> str:
+    return _PASSWORD.sub(r"\1@", text)
+
+
 @contextmanager
 def failing(kind: type[DistoptError], what: str) -> Iterator[None]:
     """Reports any failure as `kind`: remote file systems have no base class for their errors."""
@@ -40,7 +48,7 @@ def failing(kind: type[DistoptError], what: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        raise kind(f"{what}: {cause.rstrip('.')}.") from error
+        raise kind(without_password(f"{what}: {cause.rstrip('.')}.")) from error
 
 
 class Storage:
@@ -56,7 +64,9 @@ class Storage:
             else:
                 self.fs, self.root = LocalFileSystem(), os.path.abspath(os.path.expanduser(out))
         self.local = isinstance(self.fs, LocalFileSystem)
-        self.location: str = self.root if self.local else out.rstrip("/")
+        self.url: str = self.root if self.local else out.rstrip("/")
+        """For opening it again. It may hold a password, so it is never shown or stored."""
+        self.location = without_password(self.url)
         self.refusal: str | None = None
         """Why nothing may be written, if that is so."""
         self.written: set[str] | None = None
@@ -65,7 +75,8 @@ class Storage:
     def within(self, name: str) -> "Storage":
         """A subfolder, on the same terms."""
         inner = copy.copy(self)
-        inner.root, inner.location = self.path(name), f"{self.location}/{name}"
+        inner.root, inner.url = self.path(name), f"{self.url}/{name}"
+        inner.location = f"{self.location}/{name}"
         return inner
 
     def path(self, name: str) -> str:

@@ -125,7 +125,7 @@ class Archive:
 
     def claim(self, label: str, seed: int) -> tuple[str, bool]:
         """A run's `out`, and whether the run has begun there."""
-        out = f"{self.storage.location}/{_place(label, seed)}"
+        out = f"{self.storage.url}/{_place(label, seed)}"
         return out, RunFolder.holds_run(out)
 
 

@@ -26,7 +26,7 @@ from distopt.runs.checkpoints import Checkpoint
 from distopt.runs.folder import RunFolder
 from distopt.runs.log import RunLog
 from distopt.runs.progress import Progress
-from distopt.runs.storage import to_json
+from distopt.runs.storage import to_json, without_password
 from distopt.runtime.placement import Request
 from distopt.studies import cnn
 from distopt.studies.bench import Bench, Experiment, Outcome
@@ -91,7 +91,7 @@ def search(
     if out and RunFolder.holds_run(out):
         if not checked.resume:
             raise InputError(
-                f"{out} already holds a run, which is never overwritten. "
+                f"{without_password(out)} already holds a run, which is never overwritten. "
                 "To go on with a search, set resume; or choose another out."
             )
         with RunFolder.open(out, write=True) as folder:
