@@ -3,6 +3,7 @@
 import json
 import os
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ _LISTS = ("layers", "metrics", "algorithms", "seeds", "image_shape")
 """Settings whose lists may be typed as `a,b,c`."""
 _PATHS = ("data", "val", "test", "weights")
 LARGEST_FILE = 1 << 24
+DEEPEST = 32
+_TOO_DEEP = f"settings are nested at most {DEEPEST} deep"
 
 
 def read_words(words: list[str], file: bool = True) -> dict[str, Any]:
@@ -29,7 +32,13 @@ def read_words(words: list[str], file: bool = True) -> dict[str, Any]:
         key, equals, text = word.partition("=")
         if not equals or not key:
             raise InputError(f"Expected key=value, not {word!r}.")
-        _override(settings, key.split("."), _value(key, text))
+        try:
+            if key.count(".") > DEEPEST:
+                raise ValueError(_TOO_DEEP)
+            value = _value(key, text)
+        except ValueError as error:
+            raise InputError(f"Cannot read {word:.60}: {error}.") from error
+        _override(settings, key.split("."), value)
     return settings
 
 
@@ -38,7 +47,7 @@ def _read_file(path: Path, given: set[str]) -> dict[str, Any]:
         if path.stat().st_size > LARGEST_FILE:
             raise ValueError(f"a settings file has at most {LARGEST_FILE >> 20} MB")
         text = path.read_text(encoding="utf-8-sig")
-        settings = json.loads(text) if path.suffix == ".json" else tomllib.loads(text)
+        settings = _parse(json.loads if path.suffix == ".json" else tomllib.loads, text)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except (OSError, ValueError) as error:
@@ -60,15 +69,30 @@ def _read_file(path: Path, given: set[str]) -> dict[str, Any]:
     return settings
 
 
+def _parse(loads: Callable[[str], Any], text: str) -> dict[str, Any]:
+    try:
+        settings = loads(text)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    if not isinstance(settings, dict):
+        raise ValueError('settings are names with values, as in {"seconds": 60}')
+    level: list[Any] = [settings]
+    for _ in range(DEEPEST):
+        groups = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [part for group in groups for part in group if isinstance(part, dict | list)]
+    if level:
+        raise ValueError(_TOO_DEEP)
+    return settings
+
+
 def _value(key: str, text: str) -> Any:
     if text.lower() in ("none", "null"):
         return None
     if key in _TEXT and (key, text) != ("out", "false"):
         return os.path.expanduser(text)
+    literal = text.lower() if text in ("True", "False") else text
     try:
-        value = tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")[
-            "value"
-        ]
+        value = _parse(tomllib.loads, f"value = {literal}")["value"]
     except tomllib.TOMLDecodeError:
         value = text
     if key in _LISTS and isinstance(value, str) and ("," in value or value.startswith("[")):

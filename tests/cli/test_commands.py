@@ -195,3 +195,23 @@ def test_help_imports_nothing_slow():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "train" in done.stdout and "typer" in done.stderr
     assert not any(name in done.stderr for name in ("torch", "numpy", " ray", "pydantic"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("run.toml", f"a = {'[' * 5000}{']' * 5000}", "nested"),
+        ("run.toml", f"[costs{'.a' * 2000}]", "nested"),
+        ("run.json", f"{'[' * 5000}{']' * 5000}", "run.json"),
+        ("run.json", "[1, 2]", "names with values"),
+        (f"costs={'[' * 5000}", None, "nested"),
+        (f"costs{'.a' * 5000}=1", None, "nested"),
+        (f"seed={'1' * 5000}", None, "digits"),
+    ],
+    ids=range(7),
+)
+def test_settings_of_any_shape_exit_2(run, name, text, cause, tmp_path):
+    if text:
+        (tmp_path / name).write_text(text)
+    status, _, err = run("train", name)
+    assert status == 2 and cause in err and len(err) < 300
