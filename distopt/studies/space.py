@@ -1,11 +1,15 @@
 """Search spaces, and how a row of search coordinates becomes a trial's parameters."""
 
+import copy
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from graphlib import CycleError, TopologicalSorter
 from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
 
 from distopt.errors import InputError
 from distopt.names import unknown
@@ -98,7 +102,7 @@ class Choice:
         return self.values[int(code)]
 
     def allows(self, value: Any) -> bool:
-        return value in self.values
+        return any(_same(value, each) for each in self.values)
 
 
 Parameter = Float | Choice
@@ -134,7 +138,11 @@ class Space:
         return {name: codes[name] for name in self.parameters if name in codes}
 
     def values(self, codes: Codes) -> dict[str, Any]:
-        """The objective's arguments."""
+        """The objective's arguments. It may change them, and no other trial will notice."""
+        return {name: _copied(value) for name, value in self.originals(codes).items()}
+
+    def originals(self, codes: Codes) -> dict[str, Any]:
+        """The same values, as the space holds them."""
         return {name: self.parameters[name].value(code) for name, code in codes.items()}
 
     def tables(self) -> dict[str, dict[str, Any]]:
@@ -148,14 +156,27 @@ class Space:
                 f"when of {name!r} maps other parameters to a value, a list or a test, as in "
                 f"when={{'depth': [2, 3]}}. This is {when!r:.60}."
             )
-        for parent, test in when.items():
+        for parent in when:
             if parent not in self.parameters:
                 raise unknown(f"parameter (in when of {name!r})", str(parent), self.parameters)
-            options = test if isinstance(test, _LISTS) else [test]
-            allows = self.parameters[parent].allows
-            if not (_is_test(test) or any(map(allows, options))):
-                raise InputError(f"{name!r} would never exist: {parent!r} is never {test!r:.60}.")
-        return when
+        return {parent: self._condition(name, parent, test) for parent, test in when.items()}
+
+    def _condition(self, name: str, parent: str, test: Any) -> Any:
+        """Some of the parent's values, or a test. A function or a list may itself be a value."""
+        parameter = self.parameters[parent]
+        if isinstance(test, _LISTS) and any(map(parameter.allows, test)):
+            return test
+        if parameter.allows(test):
+            return [test]
+        never = f"{name!r} would never exist: {parent!r} is never {test!r:.60}"
+        if not callable(test) or isinstance(test, type):  # a class is a value, such as nn.ReLU
+            raise InputError(f"{never}.")
+        try:
+            for value in parameter.values if isinstance(parameter, Choice) else ():
+                bool(test(value))
+        except Exception as error:
+            raise InputError(f"{never}, and as a test that fails: {error}") from error
+        return test
 
 
 _LISTS = (list, range, set, frozenset)
@@ -168,14 +189,27 @@ def label(value: Any) -> Any:
     return getattr(value, "__name__", None) or f"{value!s:.200}"
 
 
-def _is_test(test: Any) -> bool:
-    return callable(test) and not isinstance(test, type)  # a class is a value, such as nn.ReLU
-
-
 def _holds(test: Any, value: Any) -> bool:
-    if isinstance(test, _LISTS):
-        return value in test
-    return bool(value is test or (test(value) if _is_test(test) else value == test))
+    if isinstance(test, list):
+        return any(_same(value, each) for each in test)
+    return value in test if isinstance(test, _LISTS) else bool(test(value))
+
+
+def _same(first: Any, second: Any) -> bool:
+    try:
+        return first is second or bool(first == second)
+    except (ValueError, RuntimeError):  # arrays
+        return False
+
+
+def _copied(value: Any) -> Any:
+    """Containers, arrays and modules with weights are copied. Other objects keep their identity."""
+    if type(value) in (list, tuple, set):
+        return type(value)(map(_copied, value))
+    if type(value) is dict:
+        return {key: _copied(part) for key, part in value.items()}
+    has_weights = isinstance(value, nn.Module) and value.state_dict()
+    return copy.deepcopy(value) if has_weights or isinstance(value, np.ndarray | Tensor) else value
 
 
 def _parameter(name: Any, spec: Any) -> Parameter:

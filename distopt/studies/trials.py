@@ -84,7 +84,7 @@ class Trials:
 
     def make(self, number: int, codes: Codes, outcome: Outcome) -> Trial:
         figures = outcome.loss, outcome.state, outcome.seconds, outcome.metrics, outcome.error
-        return Trial(number, self._space.values(codes), *figures)
+        return Trial(number, self._space.originals(codes), *figures)
 
     def add(self, codes: Codes, trial: Trial) -> None:
         if not self._folder.is_temporary:
@@ -122,7 +122,7 @@ class Trials:
         try:
             line = json.loads(text)
             codes = line.pop("codes")
-            return codes, Trial(**line | {"params": self._space.values(codes)})
+            return codes, Trial(**line | {"params": self._space.originals(codes)})
         except (ValueError, TypeError, LookupError, AttributeError):
             return None
 
