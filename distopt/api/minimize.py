@@ -1,7 +1,7 @@
 """`minimize`: the same algorithms on a plain function."""
 
-import copy
 import signal
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from distopt.api.prepare import check_this_machine
 from distopt.api.settings import SearchSettings
 from distopt.driver.hooks import Hooks
 from distopt.driver.job import Job
@@ -20,7 +21,7 @@ from distopt.engine.coordinator import Search
 from distopt.engine.course import FunctionCourse
 from distopt.errors import InputError
 from distopt.population.crew import Seat
-from distopt.problems.function import FunctionProblem, Point
+from distopt.problems.function import Box, FunctionProblem, Point
 from distopt.runs.folder import RunFolder
 from distopt.runs.history import History
 from distopt.runs.log import RunLog
@@ -53,10 +54,10 @@ def minimize(
 ) -> Minimum:
     """Search for the lowest value of `f` within `bounds`, a `(low, high)` for each coordinate.
 
-    `f` maps `[n, d]` float64 points to `[n]` losses, in torch or NumPy. Of `fit`'s settings it
-    takes `algorithm`, `population`, the limits, `seed`, `callbacks`, `actors`, `address` and
-    `evaluator`. It runs in this process unless `actors` is set, and by default for 20,000
-    evaluations. Ctrl-C ends it early, with the best point so far.
+    `f` maps `[n, d]` float64 points to `[n]` losses, or one point to its loss, in torch or NumPy.
+    Of `fit`'s settings it takes `algorithm`, `population`, the limits, `seed`, `callbacks`,
+    `actors`, `address` and `evaluator`. It runs in this process unless `actors` is set, and by
+    default for 20,000 evaluations. Ctrl-C ends it early, with the best point so far.
     """
     job = function_job(f, bounds, settings)
     progress, found = Progress(enabled=False), _BestSoFar()
@@ -85,8 +86,12 @@ class _BestSoFar(Hooks):
     """Kept in the driver, because actors in the middle of a generation cannot be asked."""
 
     point: Point | None = None
+    begun = False
 
     def on_progress(self, team: AnyTeam, workers: int) -> None:
+        if not self.begun and (warning := team.call_worker(0, "call_problem", "warning")):
+            warnings.warn(warning, stacklevel=1)
+        self.begun = True
         points = [team.call_worker(at, "call_problem", "outcome") for at in range(workers)]
         self.point = min(filter(None, [self.point, *points]), key=lambda it: it.loss, default=None)
 
@@ -114,13 +119,15 @@ def function_job(f: Callable[[Any], Any], bounds: Any, given: dict[str, Any]) ->
         threads=1 if exact or settings.actors else None,
         agent_bytes=8 * len(low) * algorithm.slots,
     )
+    if settings.actors == 0:
+        check_this_machine(request)
     search = Search(algorithm, FunctionCourse(len(low)), size, settings.seed, settings.budget())
-    problem = partial(_seated, FunctionProblem(f, low, high, one_by_one=exact))
+    problem = partial(_problem, f, Box(low, high), exact)
     return Job(search, problem, request, exact, settings.address, settings.callbacks)
 
 
-def _seated(problem: FunctionProblem, seat: Seat) -> FunctionProblem:
-    return copy.copy(problem)
+def _problem(f: Callable[[Any], Any], box: Box, exact: bool, seat: Seat) -> FunctionProblem:
+    return FunctionProblem(f, box, one_by_one=exact)
 
 
 def _edges(bounds: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -134,4 +141,9 @@ def _edges(bounds: Any) -> tuple[torch.Tensor, torch.Tensor]:
     shaped = box.ndim == 2 and box.shape[1] == 2 and len(box)
     if not shaped or not np.isfinite(box).all() or (box[:, 0] > box[:, 1]).any():
         raise InputError(f"{wanted}, not {bounds!r:.80}.")
+    if (box[:, 0] == box[:, 1]).all():
+        raise InputError(
+            f"bounds={bounds!r:.80} leaves nothing to search: each pair has low == high. Give a "
+            "(low, high) for each coordinate, as list(zip(lows, highs)) does."
+        )
     return torch.tensor(box[:, 0]), torch.tensor(box[:, 1])

@@ -10,7 +10,7 @@ import numpy as np
 
 from distopt.algorithms import Algorithm
 from distopt.engine.budget import Anchor, Budget
-from distopt.engine.course import Course, Standing
+from distopt.engine.course import LOST_GENERATIONS, Course, Standing
 from distopt.errors import RunError
 from distopt.population.crew import Crew
 from distopt.population.handle import BudgetSpent, Ledger, Population
@@ -18,8 +18,6 @@ from distopt.report import Report
 
 ANSWER = "answer"
 """The one-row slot from which a population of another size can start."""
-LOST_GENERATIONS = 3
-"""A run fails after this many generations in a row in which no agent has a finite loss."""
 IDLE_GENERATIONS = 1000
 DIVERSITY_EVERY = 7
 DIVERSITY_AGENTS = 8
@@ -208,8 +206,9 @@ class Coordinator:
 
     def _watch(self, report: Report, evaluations: int) -> None:
         self.costliest = max(self.costliest, evaluations)
-        holds = self.pop.record is not None and self.pop.record < math.inf  # whatever comes after
-        self.lost = 0 if holds or report.best is not None else self.lost + 1
+        # A function keeps its best point, and until it has one it may yet be finite elsewhere.
+        hopeful = self.pop.record is not None and self.pop.evaluations > 0
+        self.lost = 0 if hopeful or report.best is not None else self.lost + 1
         self.idle = 0 if evaluations else self.idle + 1
         if self.lost >= LOST_GENERATIONS:
             raise self._all_lost()
@@ -219,6 +218,11 @@ class Coordinator:
     def _all_lost(self) -> RunError:
         if not self.pop.evaluations:
             return RunError(f"The algorithm never scores its slot {self.algorithm.home!r}.")
+        if self.pop.record is not None:
+            return RunError(
+                f"The function was NaN or infinite at all {self.pop.evaluations:,} points. "
+                "Check it, or narrow the bounds to where it is finite."
+            )
         return RunError(
             f"Every agent's loss is NaN or infinite in generation {self.pop.generation}. "
             "Check the loss and the data, or take a smaller algorithm.step."

@@ -10,6 +10,9 @@ from distopt.population.handle import CHAMPION, Population
 from distopt.population.orders import Borrow
 from distopt.report import Report
 
+LOST_GENERATIONS = 3
+"""Generations in a row without a finite loss, after which a search is taken to be lost."""
+
 
 @dataclass
 class Standing:
@@ -60,7 +63,9 @@ class FunctionCourse:
     def before(self, pop: Population, algorithm: Algorithm, report: Report) -> None:
         pop.bounded = True
         pop.step = algorithm.step * algorithm.shrink**pop.progress
-        if not pop.ledgers:
+        # With no finite loss to go by, a rule would only draw its agents together.
+        lost = pop.record == math.inf and pop.generation > LOST_GENERATIONS
+        if lost or not pop.ledgers:
             pop.reset(self.width)
             pop.declare(CHAMPION, rows=1)
             pop.record = math.inf

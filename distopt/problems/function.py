@@ -1,16 +1,18 @@
 """A plain function within bounds, as a search problem."""
 
 import math
-import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from distopt.errors import InputError
+from distopt.problems.calling import Caller
+
+LOPSIDED = 1e4
+"""The ratio of two bounds' sizes from which the part near the smaller one is stretched."""
+STRETCHED = 0.25
+"""The share of such a range that is searched on a logarithmic scale."""
 
 
 class Point(NamedTuple):
@@ -18,63 +20,66 @@ class Point(NamedTuple):
     x: Tensor
 
 
-@dataclass
-class FunctionProblem:
-    """`function` maps `[n, d]` points to `[n]` losses. Coordinates -1 and 1 are the bounds."""
+class Box:
+    """Maps search coordinates, from -1 to 1, to points within bounds.
 
-    function: Callable[[Any], Any]
-    low: Tensor
-    high: Tensor
-    arrays: bool = False
-    """Whether the function is given NumPy arrays."""
-    one_by_one: bool = False
-    best: Point | None = None
-    """Of those that this actor has scored, until `keep` names the best of all."""
+    In a range such as -1e3 to 1e9, every ordinary number lies within the smallest step of a wall,
+    and agents that are clipped to that wall could not tell them apart. So that end is stretched.
+    """
+
+    def __init__(self, low: Tensor, high: Tensor) -> None:
+        self.low, self.high = low, high
+        near = torch.where(low.abs() <= high.abs(), low, high)
+        far = torch.maximum(low.abs(), high.abs())
+        scale = torch.maximum(near.abs().where(near != 0, 1.0), 1e-15 * far)
+        self._lopsided = lopsided = torch.nonzero((far >= LOPSIDED * scale) & (low < high))[:, 0]
+        self._near, self._scale = near[lopsided], scale[lopsided]
+        self._inward = torch.where(near == low, 1.0, -1.0)[lopsided]
+        self._rate = torch.asinh(STRETCHED * (high - low)[lopsided] / self._scale)
+
+    def points(self, rows: Tensor) -> Tensor:
+        points = (self.low / 2 + self.high / 2) + rows * (self.high / 2 - self.low / 2)
+        if len(at := self._lopsided):
+            depth = (1 + self._inward * rows[:, at]) / (2 * STRETCHED)
+            stretched = self._near + self._inward * self._scale * torch.sinh(self._rate * depth)
+            points[:, at] = stretched.where(depth < 1, points[:, at])
+        return points.clamp(self.low, self.high)
+
+
+class FunctionProblem:
+    """With `one_by_one`, the function never gets two points at once."""
 
     device = torch.device("cpu")
     dtype = torch.float64
     bounded = True
 
-    def points(self, rows: Tensor) -> Tensor:
-        points = (self.low + self.high) / 2 + rows * ((self.high - self.low) / 2)
-        return points.clamp(self.low, self.high)
+    def __init__(self, function: Callable[[Any], Any], box: Box, one_by_one: bool) -> None:
+        self.caller, self.box, self.one_by_one = Caller(function), box, one_by_one
+        self.best: Point | None = None
+        """Of those that this actor has scored, until `keep` names the best of all."""
 
     def score(self, rows: Tensor) -> Tensor:
-        return torch.cat(
-            [self._values(part) for part in rows.split(1 if self.one_by_one else 1 << 30)]
-        )
+        points, parts = self.box.points(rows), []
+        while len(points):
+            parts.append(self.caller(points[:1] if self.one_by_one else points))
+            loss, at = parts[-1].nan_to_num(math.inf, math.inf, math.inf).min(0)
+            if loss < (self.best.loss if self.best else math.inf):
+                self.best = Point(float(loss), points[at].clone())
+            points = points[len(parts[-1]) :]
+        return torch.cat(parts)
 
     def keep(self, row: Tensor, loss: float) -> None:
-        self.best = Point(loss, self.points(row[0]))
+        self.best = Point(loss, self.box.points(row)[0])
 
     def outcome(self) -> Point | None:
         return self.best
+
+    def warning(self) -> str | None:
+        """For the driver to show, since what an actor prints is not seen."""
+        return self.caller.warning
 
     def state(self) -> dict[str, Any]:
         return {"shared": None}
 
     def restore(self, state: dict[str, Any]) -> None:
         """A function keeps nothing."""
-
-    def _values(self, rows: Tensor) -> Tensor:
-        points = self.points(rows)
-        try:
-            with warnings.catch_warnings():  # NumPy's, about tensors that the user never chose
-                warnings.filterwarnings("ignore", "__array_wrap__", DeprecationWarning)
-                values = self.function(points.numpy() if self.arrays else points)
-        except (TypeError, AttributeError):
-            if self.arrays:
-                raise
-            self.arrays = True  # code such as np.sum(x, axis=1) refuses tensors
-            return self._values(rows)
-        losses = torch.as_tensor(values if isinstance(values, Tensor) else np.array(values, float))
-        if losses.numel() != len(rows):
-            raise InputError(
-                f"The function must return one loss for each row. Given shape {list(points.shape)},"
-                f" it returned shape {list(losses.shape)}."
-            )
-        losses = losses.to(self.dtype).reshape(-1)
-        loss, at = losses.nan_to_num(math.inf, math.inf, math.inf).min(0)
-        if loss < (self.best.loss if self.best else math.inf):
-            self.keep(rows[at, None], float(loss))
-        return losses

@@ -24,7 +24,7 @@ from distopt.driver.signals import Signals
 from distopt.driver.snapshot import AnyTeam
 from distopt.engine.budget import Budget
 from distopt.engine.coordinator import Coordinator
-from distopt.engine.course import FunctionCourse
+from distopt.engine.course import LOST_GENERATIONS, FunctionCourse
 from distopt.errors import InputError, RunError
 from distopt.population.crew import Seat
 from distopt.population.handle import BudgetSpent, Population
@@ -208,7 +208,9 @@ class _Rules(Coordinator):
         self.course.standing.update(best, report.generation)
         if best < math.inf:  # from now on, no run of failures ends the search
             report.validation = {"loss": -best if self.course.maximize else best}
-            self.lost, pop.finite_evaluations = 0, 1
+            pop.finite_evaluations = 1
+        elif report.generation >= LOST_GENERATIONS:  # unlike points, trials are too dear to go on
+            raise self._all_lost()
         super()._watch(report, evaluations)
 
 

@@ -1,6 +1,9 @@
+import math
+
 import numpy as np
 import pytest
 import torch
+from scipy.optimize import rosen
 
 import distopt
 
@@ -50,6 +53,94 @@ def test_bad_bounds(bounds):
         distopt.minimize(bowl, bounds)
 
 
-def test_a_function_that_returns_one_number():
-    with pytest.raises(distopt.InputError, match="one loss for each row"):
-        distopt.minimize(lambda x: x.sum(), BOX)
+def test_bounds_that_fix_every_coordinate_are_refused():
+    with pytest.raises(distopt.InputError, match=r"nothing to search.*zip"):
+        distopt.minimize(bowl, ([-5, -5], [5, 5]))
+
+
+@pytest.mark.parametrize("evaluator", ["auto", "loop"])
+@pytest.mark.parametrize(
+    ("f", "dimensions"),
+    [
+        (rosen, 32),  # as many as there are agents
+        (rosen, 3),
+        (lambda x: (x[0] - 1) ** 2 + math.cos(x[1]), 2),
+        (lambda x: ((x[1:] - x[:-1]) ** 2).sum() + 1, 4),
+        (lambda x: torch.dot(x, x), 3),
+    ],
+)
+def test_a_function_of_one_point_is_called_so(f, dimensions, evaluator):
+    found = distopt.minimize(f, [(-2, 2)] * dimensions, generations=4, evaluator=evaluator)
+    assert found.loss == pytest.approx(float(f(found.x)))
+
+
+def test_a_batch_as_long_as_it_is_wide_is_scored_once():
+    counts = []
+    found = distopt.minimize(
+        lambda x: counts.append(len(x)) or (x**2).sum(1), [(-2, 2)] * 32, generations=3
+    )
+    assert sum(counts) == found.evaluations and counts[-1] == 32
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda p: ((p[:, ::-1] - np.arange(3)) ** 2).sum(axis=1),
+        lambda p: abs(p).max(axis=1),
+        lambda p: np.asarray(p).std(axis=1),
+        lambda p: torch.as_tensor(p).std(1),
+        lambda p: (p**2).sum(1).squeeze(),
+    ],
+)
+def test_numpy_code_gets_arrays(f):
+    found = distopt.minimize(f, [(-2, 2)] * 3, generations=3)
+    assert found.loss == pytest.approx(f(found.x[None].numpy()).item())
+
+
+@pytest.mark.parametrize("actors", [0, 1])
+def test_code_that_means_two_things_gets_arrays_and_a_warning(actors, cluster):
+    with pytest.warns(UserWarning, match="calls std.*given NumPy arrays"):
+        found = distopt.minimize(lambda p: p.std(axis=1), BOX, generations=3, actors=actors)
+    assert found.loss == pytest.approx(found.x.numpy().std())
+
+
+@pytest.mark.parametrize("f", [lambda x: x, lambda x: None])
+def test_a_function_that_returns_no_losses(f):
+    with pytest.raises(distopt.InputError, match=r"(?s)one loss for each row.*Given one point"):
+        distopt.minimize(f, BOX)
+
+
+def test_the_functions_own_error_is_shown():
+    with pytest.raises(distopt.RunError, match=r"^KeyError: 'mine'"):
+        distopt.minimize(lambda x: np.sum(x, axis=1) + {}["mine"], BOX)
+
+
+@pytest.mark.parametrize("algorithm", ["pso", "ga", "de", "es"])
+def test_a_small_finite_region_is_found(algorithm):
+    def f(x):
+        squares = ((x - 3) ** 2).sum(1)
+        return squares.where(squares < 0.3**2, torch.inf)  # 0.3% of the box
+
+    found = distopt.minimize(f, [(-5, 5)] * 2, algorithm=algorithm, evaluations=6000, seed=1)
+    assert "best" not in found.history[2] and found.loss < 1e-3
+
+
+def test_a_function_that_is_nowhere_finite():
+    with pytest.raises(distopt.RunError, match="infinite at all 500 points"):
+        distopt.minimize(lambda x: x[:, 0] * torch.nan, BOX, evaluations=500)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "best"), [((-1e3, 1e9), 3), ((-1e9, 0), -3), ((-1e3, 1e9), 4e8), ((1, 1e9), 1)]
+)
+def test_lopsided_bounds(bounds, best):
+    found = distopt.minimize(
+        lambda x: ((x[:, :3] - best) ** 2).sum(1), [bounds] * 3 + [(0, 1)], evaluations=8000
+    )
+    np.testing.assert_allclose(found.x[:3], best, rtol=1e-5)
+
+
+def test_a_population_too_large_for_memory_is_refused():
+    with pytest.raises(distopt.InputError, match="Not enough memory"):
+        distopt.minimize(bowl, np.tile([0.0, 1.0], (2_000_000, 1)), population=65_536)
