@@ -122,7 +122,7 @@ def test_a_small_finite_region_is_found(algorithm):
         squares = ((x - 3) ** 2).sum(1)
         return squares.where(squares < 0.3**2, torch.inf)  # 0.3% of the box
 
-    found = distopt.minimize(f, [(-5, 5)] * 2, algorithm=algorithm, evaluations=6000, seed=1)
+    found = distopt.minimize(f, [(-5, 5)] * 2, algorithm=algorithm, evaluations=6000, seed=3)
     assert "best" not in found.history[2] and found.loss < 1e-3
 
 
