@@ -4,6 +4,7 @@ import io
 import math
 import struct
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
@@ -17,6 +18,7 @@ from tensorboard.plugins.custom_scalar import metadata as layout_metadata
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from distopt.errors import RunError
 from distopt.report import Portrait
 from distopt.runs.curves import LAYOUT
 from distopt.runs.folder import EVENTS
@@ -39,6 +41,8 @@ class Board:
         parent, _, name = storage.location.rpartition("/")  # the table shows an id's start only
         self._hparams = hparams_pb(dict(_flattened(settings)), trial_id=f"{name} in {parent}")
         self._is_open = False
+        self._superseded: list[str] = []
+        """Files to empty, once the one that has their events is stored."""
 
     def rewind(self, generation: int) -> None:
         """Moves the events up to `generation` to a new file, and empties the old one.
@@ -63,9 +67,8 @@ class Board:
             for name in earlier[:1]:
                 with storage.fs.open(storage.path(name), "rb") as file:
                     self._journal.file.writelines(_records(file, generation))
-        self._journal.publish(durably=True)
-        for name in reversed(earlier):
-            storage.write(name, b"")
+        self._superseded = earlier
+        self.publish()
 
     def scalars(self, generation: int, point: Mapping[str, float]) -> None:
         summary = Summary()
@@ -96,8 +99,18 @@ class Board:
         self.scalars(generation, scores)
 
     def publish(self) -> None:
-        if self._is_open:
-            self._journal.publish()
+        """A failed upload is made up for by the next one, and never ends a run."""
+        if not self._is_open:
+            return
+        try:
+            self._journal.publish(durably=bool(self._superseded))
+            while self._superseded:
+                self._storage.write(self._superseded[-1], b"")
+                self._superseded.pop()
+        except RunError as error:
+            if self._storage.local or self._storage.refusal:
+                raise
+            warnings.warn(f"TensorBoard's page may lag behind. {error}", stacklevel=1)
 
     def close(self) -> None:
         if self._is_open:

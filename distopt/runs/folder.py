@@ -17,7 +17,7 @@ import safetensors.torch
 import torch
 
 from distopt.errors import InputError, RunError
-from distopt.runs.locks import LOCK, lock
+from distopt.runs.locks import LEASE, LOCK, lock, refuse_windows
 from distopt.runs.storage import Damaged, Location, Storage, failing, to_json
 
 FORMAT = 1
@@ -26,6 +26,7 @@ MODEL = "model.safetensors"
 RESULT = "result.json"
 METRICS = "metrics.jsonl"
 EVENTS = re.compile(r"events\.out\.tfevents\.(\d+)\.distopt")
+_LOCKS = {LOCK, LEASE}
 
 
 class RunFolder:
@@ -44,6 +45,7 @@ class RunFolder:
     @classmethod
     def create(cls, out: Location | None, name_hint: str = "run") -> Self:
         """A new run in an empty or missing folder; without `out`, in `runs/<hint>-<time>`."""
+        refuse_windows()
         with failing(InputError, f"Cannot write a run to {'runs' if out is None else out}"):
             made: list[Path] = []
             folder = cls(Storage(_claim_name(name_hint, made) if out is None else out))
@@ -80,6 +82,7 @@ class RunFolder:
     @classmethod
     def temporary(cls) -> Self:
         """A folder that `close` removes, for the checkpoints of a run that keeps nothing."""
+        refuse_windows()
         directory = tempfile.TemporaryDirectory(prefix="distopt-")
         folder = cls(Storage(directory.name))
         folder._held.enter_context(directory)
@@ -111,7 +114,7 @@ class RunFolder:
         """Undoes `create`, and closes. Files that the run did not write stay, in their folders."""
         storage = self.storage
         if storage.written is not None and not storage.refusal:
-            names = {path.removeprefix(f"{storage.root}/") for path in storage.written} - {LOCK}
+            names = {path.removeprefix(f"{storage.root}/") for path in storage.written} - _LOCKS
             with suppress(RunError):  # the failure that led here is the one to report
                 # In this order, a kill on the way leaves a folder that resumes.
                 for name in sorted(names, key=lambda name: (name != MODEL, name == CONFIG, name)):
@@ -212,7 +215,7 @@ def refuse_newer(version: int, file: str) -> None:
 
 def _contents(sizes: dict[str, int]) -> set[str]:
     """A folder's names, without those that a run leaves which is killed before it has begun."""
-    names = {name for name in sizes if name != LOCK and not re.fullmatch(r"\..+\.partial", name)}
+    names = {name for name in sizes.keys() - _LOCKS if not re.fullmatch(r"\..+\.partial", name)}
     if sizes.get(METRICS, 0) == 0:
         return {name for name in names if name != METRICS and not EVENTS.fullmatch(name)}
     return names

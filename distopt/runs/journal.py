@@ -18,6 +18,8 @@ class Journal:
         with storage.writing(name):
             self._path = storage.path(name)
             if storage.local:
+                if os.path.islink(self._path):
+                    raise OSError("it is a link, and the file behind it would be changed")
                 storage.make_room(name)
             else:
                 spool = self._closing.enter_context(tempfile.TemporaryDirectory(prefix="distopt-"))
@@ -45,8 +47,8 @@ class Journal:
                 if durably:
                     os.fsync(self.file.fileno())
             elif (size := os.path.getsize(self._path)) != self._published:
-                with self._storage.replacing(self.name) as partial:
-                    self._storage.fs.put_file(self._path, partial)
+                with self._storage.replacing(self.name) as path:
+                    self._storage.fs.put_file(self._path, path)
                 self._published = size
 
     def close(self) -> None:

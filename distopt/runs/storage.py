@@ -64,6 +64,8 @@ class Storage:
             else:
                 self.fs, self.root = LocalFileSystem(), os.path.abspath(os.path.expanduser(out))
         self.local = isinstance(self.fs, LocalFileSystem)
+        protocols = [self.fs.protocol] if isinstance(self.fs.protocol, str) else self.fs.protocol
+        self._is_flat = not _OBJECT_STORES.isdisjoint(protocols)
         self.url: str = self.root if self.local else out.rstrip("/")
         """For opening it again. It may hold a password, so it is never shown or stored."""
         self.location = without_password(self.url)
@@ -83,6 +85,9 @@ class Storage:
         return posixpath.join(self.root, name) if name else self.root
 
     def exists(self, name: str = "") -> bool:
+        if self._is_flat:  # credentials for a prefix may list it, but not ask after a missing key
+            parent, base = posixpath.split(name)
+            return base in self.sizes(parent) if name else bool(self.sizes())
         self.fs.invalidate_cache()
         return self.fs.exists(self.path(name))
 
@@ -93,7 +98,9 @@ class Storage:
             entries = self.fs.ls(self.path(name), detail=True)
         except FileNotFoundError:
             return {}
-        return {posixpath.basename(each["name"].rstrip("/")): each["size"] for each in entries}
+        sizes = {each["name"].strip("/"): each["size"] for each in entries}
+        sizes.pop(self.path(name).strip("/"), None)  # a store's console marks a folder with a key
+        return {posixpath.basename(path): size for path, size in sizes.items()}
 
     def read(self, name: str) -> bytes:
         with failing(InputError, f"Cannot read {self.location}/{name}"):
@@ -107,26 +114,35 @@ class Storage:
 
     def make_room(self, name: str) -> None:
         """Call it before a file is made."""
-        self.fs.makedirs(posixpath.dirname(self.path(name)), exist_ok=True)
+        if not self._is_flat:  # where it would create a misspelt bucket
+            self.fs.makedirs(posixpath.dirname(self.path(name)), exist_ok=True)
         if self.written is not None:
             self.written.add(self.path(name))
 
     def write(self, name: str, data: bytes) -> None:
         """Writes a whole file, durably. Readers see the old file or the new one."""
-        with self.replacing(name) as partial, self.fs.open(partial, "wb") as file:
-            file.write(data)
-            if self.local:
+        with self.replacing(name) as path:
+            if not self.local:
+                self.fs.pipe_file(path, data)
+                return
+            with suppress(FileNotFoundError):
+                os.unlink(path)  # a leftover, which in a received folder could be a link
+            with open(path, "xb") as file:
+                file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
 
     @contextmanager
     def replacing(self, name: str) -> Iterator[str]:
-        """Gives a path to write to, and then moves that file to `name`."""
+        """Gives a path to write to, whose file takes the place of `name` once it is whole."""
         parent, base = posixpath.split(self.path(name))
         # The name is cut so that TensorBoard does not take a partial upload for events.
         partial = f"{parent}/.{base[:12]}.partial"
         with self.writing(name):
             self.make_room(name)
+            if self._is_flat:
+                yield self.path(name)
+                return
             try:
                 yield partial
                 (os.replace if self.local else self.fs.mv)(partial, self.path(name))

@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import json
 import os
 import socket
@@ -5,14 +7,17 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
 import torch
 
+import distopt
 from distopt.errors import InputError, RunError
 from distopt.runs import locks
 from distopt.runs.folder import RunFolder
+from distopt.runs.journal import Journal
 from distopt.runs.storage import Storage
 
 
@@ -171,3 +176,42 @@ def test_a_run_that_lost_its_lease_stops_writing(remote):
             time.sleep(0.01)
             folder.write_result({})
     assert b"elsewhere" in Storage(remote).read(".lock")
+
+
+@pytest.mark.parametrize("failure", [OSError(errno.ENOSYS, "no locks"), None])
+def test_nodes_share_a_disk_whose_flock_is_missing_or_local(tmp_path, monkeypatch, failure):
+    monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=failure))
+    with RunFolder.create(tmp_path) as first:
+        first.write_config({})
+        monkeypatch.setattr(socket, "gethostname", lambda: "second")
+        with pytest.raises(InputError, match="in use"):
+            RunFolder.open(tmp_path, write=True)
+    (tmp_path / ".lease").write_bytes(lease("killed"))
+    monkeypatch.setattr(locks, "EXPIRE_SECONDS", 0.05)
+    with RunFolder.open(tmp_path, write=True) as second:
+        second.write_result({})
+    assert set(os.listdir(tmp_path)) == {".lock", "config.json", "result.json"}
+
+
+def test_links_in_a_received_folder_are_not_written_through(tmp_path):
+    (tmp_path / "mine").write_text("mine")
+    with RunFolder.create(tmp_path / "run") as folder:
+        for name in (".result.json.partial", "metrics.jsonl"):
+            (tmp_path / "run" / name).symlink_to(tmp_path / "mine")
+        folder.write_result({})
+        with pytest.raises(RunError, match="it is a link"):
+            Journal(folder.storage, "metrics.jsonl")
+    assert (tmp_path / "mine").read_text() == "mine"
+
+
+def test_windows_is_refused_before_anything_is_made(tmp_path, monkeypatch):
+    Storage(tmp_path).write("config.json", b'{"format": 1}')
+    monkeypatch.setattr(locks, "sys", mock.Mock(platform="win32"))
+    for call in (
+        lambda: distopt.fit("mlp", "sample", out=tmp_path / "new"),
+        lambda: distopt.resume(tmp_path),
+        lambda: distopt.minimize(abs, [(0, 1)]),
+    ):
+        with pytest.raises(InputError, match="WSL"):
+            call()
+    assert os.listdir(tmp_path) == ["config.json"]

@@ -11,6 +11,7 @@ import pytest
 import distopt
 from distopt.cli.train import train
 from distopt.driver.loop import Driver
+from distopt.runs import locks
 from distopt.runs.journal import Journal
 from tests.driver.watch import saving_every
 from tests.helpers import TRAIN, same_weights
@@ -51,7 +52,8 @@ def tear(folder, rng):
 
 
 @pytest.fixture(autouse=True)
-def without_syncing(monkeypatch):
+def without_syncs_and_renewals(monkeypatch):
+    monkeypatch.setattr(locks, "RENEW_SECONDS", 3600)
     monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
