@@ -14,4 +14,6 @@ USER 1000
 WORKDIR /home/ray
 # A head probes the cloud metadata addresses unless its home holds this file.
 RUN echo '{}' > ray_bootstrap_config.yaml
+# GKE mounts NVIDIA's driver here, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=""

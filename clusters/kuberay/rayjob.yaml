@@ -1,3 +1,4 @@
+# Needs KubeRay 1.5.1 or later, for authOptions.
 # Set the two images, then:  kubectl apply -f clusters/kuberay/rayjob.yaml
 apiVersion: v1
 kind: PersistentVolumeClaim
@@ -54,4 +55,6 @@ spec:
               - name: worker
                 image: YOUR_IMAGE
                 resources:
-                  limits: {cpu: "4", memory: 16Gi, nvidia.com/gpu: "1"}
+                  # Limits are also the requests. These fit a one-GPU node of 4 cores and 16 GB,
+                  # of which Kubernetes keeps a part for itself.
+                  limits: {cpu: "3", memory: 11Gi, nvidia.com/gpu: "1"}

@@ -1,4 +1,5 @@
-# From the repository's root, with a wheel in dist/:  ray up clusters/ray-up/aws.yaml
+# Set the image. Then from the repository's root, with a wheel in dist/:
+#   ray up clusters/ray-up/aws.yaml
 cluster_name: distopt
 max_workers: 8
 idle_timeout_minutes: 5
@@ -10,13 +11,16 @@ provider:
 auth:
   ssh_user: ubuntu
 
-# Without an ImageId, Ray picks the region's Deep Learning AMI, which has NVIDIA's driver.
 head_node_type: head
 available_node_types:
   head:
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.xlarge
+      # Ray's default image is too old for torch. This prints the id of one with NVIDIA's driver:
+      #   aws ssm get-parameter --region us-west-2 --query Parameter.Value --output text --name \
+      #     /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      ImageId: &image YOUR_IMAGE
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 256}}
   gpu:
@@ -25,6 +29,7 @@ available_node_types:
     resources: {CPU: 4, GPU: 1}
     node_config:
       InstanceType: g5.xlarge
+      ImageId: *image
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 256}}
 

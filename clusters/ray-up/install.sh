@@ -6,7 +6,9 @@ export PATH=$HOME/.local/bin:$PATH
 command -v uv >/dev/null || curl -LsSf https://astral.sh/uv/install.sh | sh
 # Ray needs the same Python on every node, down to the patch version.
 [[ -d ~/distopt-env ]] || uv venv --python 3.12.11 ~/distopt-env
-uv pip install --python ~/distopt-env --torch-backend=auto --reinstall-package distopt \
+# Every node gets torch's default build, with or without a GPU. For a driver older than 580, put
+# UV_TORCH_BACKEND=cu126 before this script in the cluster's setup_commands.
+uv pip install --python ~/distopt-env --reinstall-package distopt \
     ~/distopt-dist/distopt-*.whl "ray[default]==2.61.0" "$@"
 
 # Ray runs each of its commands in a shell that reads this file.

@@ -19,10 +19,11 @@ setup_commands:
 head_setup_commands: []
 
 # The dashboard listens on the head's loopback only. `ray dashboard` reaches it through SSH.
+# Autoscaler v2 counts the head among these workers, and would leave one machine out.
 head_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n 65536; RAY_AUTH_MODE=token ray start --head --port=6379
+    ulimit -n 65536; RAY_enable_autoscaler_v2=0 RAY_AUTH_MODE=token ray start --head --port=6379
     --dashboard-host=127.0.0.1 --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop

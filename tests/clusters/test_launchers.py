@@ -41,6 +41,21 @@ def test_ray_accepts_the_cluster_files(name):
     assert "ray-wheels" not in commands  # Ray's default is a nightly build.
 
 
+def test_aws_nodes_do_not_get_rays_default_image():
+    kinds = yaml.safe_load((CLUSTERS / "ray-up/aws.yaml").read_text())["available_node_types"]
+    assert [kind["node_config"]["ImageId"] for kind in kinds.values()] == ["YOUR_IMAGE"] * 2
+
+
+def test_own_machines_use_the_first_autoscaler_whatever_ray_up_exports(tmp_path):
+    from ray.autoscaler._private.util import with_envs
+
+    config = yaml.safe_load((CLUSTERS / "ray-up/machines.yaml").read_text())
+    start = with_envs(config["head_start_ray_commands"], {"RAY_enable_autoscaler_v2": "1"})[-1]
+    fake(tmp_path, "ray", 'echo "$RAY_enable_autoscaler_v2 $1"')
+    fake(tmp_path, "start", start)
+    assert launch(tmp_path, tmp_path / "start").stdout == "0 start\n"
+
+
 def test_the_rayjob_has_a_token_and_resumes_from_its_volume():
     claim, job = yaml.safe_load_all((CLUSTERS / "kuberay/rayjob.yaml").read_text())
     cluster = job["spec"]["rayClusterSpec"]
@@ -75,7 +90,7 @@ def test_submit_wants_an_out_that_outlives_the_job(tmp_path):
     ],
 )
 def test_slurm_passes_on_the_status_and_requeues_at_the_limit(tmp_path, driver, status, requeued):
-    fake(tmp_path, "python", "[[ $1 == - ]] || echo secret")
+    fake(tmp_path, "python", "[[ $2 == *ray.init* ]] || echo secret")
     fake(tmp_path, "srun", "exec sleep 60")
     fake(tmp_path, "scontrol", 'echo "$@"')
     checkpoint = "trap 'kill $!; sleep 0.1; exit 143' TERM"
@@ -83,3 +98,16 @@ def test_slurm_passes_on_the_status_and_requeues_at_the_limit(tmp_path, driver, 
     done = launch(tmp_path, "slurm.sh", "out=a", SLURM_JOB_ID="7", SLURMD_NODENAME="node1")
     assert done.returncode == status
     assert done.stdout.splitlines() == ["secret train out=a --resume"] + ["requeue 7"] * requeued
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Slurm runs on Linux")
+@pytest.mark.parametrize(("restarts", "status", "said"), [("0", 143, "requeue 7\n"), ("3", 1, "")])
+def test_slurms_warning_may_come_while_ray_starts(tmp_path, restarts, status, said):
+    fake(tmp_path, "python", "echo secret")
+    fake(tmp_path, "timeout", "kill -USR1 $PPID; exec sleep 50")
+    fake(tmp_path, "srun", "exec sleep 50")
+    fake(tmp_path, "scontrol", 'echo "$@"')
+    fake(tmp_path, "distopt", "echo trained")
+    job = {"SLURM_JOB_ID": "7", "SLURMD_NODENAME": "node1", "SLURM_RESTART_COUNT": restarts}
+    done = launch(tmp_path, "slurm.sh", "out=a", **job)
+    assert (done.returncode, done.stdout) == (status, said)
