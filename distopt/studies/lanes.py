@@ -1,11 +1,12 @@
 """How many of a comparison's runs go on at once, and running them so."""
 
+import ctypes
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 
-from distopt.driver.signals import Signals
+from distopt.driver.signals import Interrupted, Signals
 from distopt.report import Report
 from distopt.runtime.placement import Plan, Request, host_bytes
 
@@ -43,6 +44,7 @@ def run_all(tasks: Sequence[Task], lanes: int) -> None:
         return
     # Runs start one at a time, because building a model borrows the global random generators.
     starting, broken = threading.Lock(), threading.Event()
+    under_way: set[int] = set()
 
     def attend(task: Task) -> None:
         def watch(_: Report | None) -> None:
@@ -52,13 +54,30 @@ def run_all(tasks: Sequence[Task], lanes: int) -> None:
         with ExitStack() as start:
             start.enter_context(starting)
             watch(None)
-            task([lambda _: start.close(), watch])
+            under_way.add(threading.get_ident())
+            try:
+                task([lambda _: start.close(), watch])
+            finally:
+                under_way.discard(threading.get_ident())
+
+    def await_all(futures: list[Future[None]]) -> None:
+        for future in as_completed(futures):
+            if not isinstance(future.exception(), _CalledOff):
+                future.result()
 
     with Signals() as signals, ThreadPoolExecutor(lanes) as pool:
         try:
-            for future in as_completed([pool.submit(attend, task) for task in tasks]):
-                if not isinstance(future.exception(), _CalledOff):
-                    future.result()
+            signals.interruptible(await_all, [pool.submit(attend, task) for task in tasks])
+        except Interrupted:
+            for thread in list(under_way):
+                _interrupt(thread)
         finally:
             broken.set()
     signals.deliver()
+
+
+def _interrupt(thread: int) -> None:
+    """Signals reach only the main thread. Another gets this when its wait for Ray next wakes."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(
+        ctypes.c_ulong(thread), ctypes.py_object(KeyboardInterrupt)
+    )

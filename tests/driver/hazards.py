@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import torch
 from torch import nn
@@ -43,3 +44,17 @@ class Trap(nn.Module):
 
 def sign(folder):
     (folder / str(os.getpid())).write_text(str(torch.get_num_threads()))
+
+
+def stalling(function, number, call, counts=lambda *_: True):
+    """`function`, which in one of its calls signals this process and then stalls."""
+    driver, left = os.getpid(), iter(range(call, -1, -1))
+
+    def stalls(*args):
+        if counts(*args) and not next(left, 0):
+            os.kill(driver, number)
+            time.sleep(600)
+            raise AssertionError("The run waited for the generation.")
+        return function(*args)
+
+    return stalls

@@ -1,9 +1,7 @@
 """Signals that this process gets, also in the middle of a generation that would never end."""
 
 import json
-import os
 import signal
-import time
 
 import pytest
 import torch
@@ -11,6 +9,7 @@ from torch import nn
 
 import distopt
 from distopt.driver import signals
+from tests.driver.hazards import stalling
 from tests.helpers import fit, resume, same_weights, tiny_cnn, trace
 
 BOX = [(-5, 5)] * 3
@@ -19,20 +18,6 @@ BOX = [(-5, 5)] * 3
 @pytest.fixture(autouse=True)
 def short_grace(monkeypatch):
     monkeypatch.setattr(signals, "GRACE_SECONDS", 0.5)
-
-
-def stalling(function, number, call, counts=lambda *_: True):
-    """`function`, which in one of its calls signals this process and then stalls."""
-    driver, left = os.getpid(), iter(range(call, -1, -1))
-
-    def stalls(*args):
-        if counts(*args) and not next(left, 0):
-            os.kill(driver, number)
-            time.sleep(600)
-            raise AssertionError("The run waited for the generation.")
-        return function(*args)
-
-    return stalls
 
 
 @pytest.mark.parametrize(("actors", "call"), [(0, 0), (0, 70), (1, 70)])
