@@ -3,6 +3,7 @@
 import copy
 import os
 import posixpath
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -15,6 +16,9 @@ from fsspec.implementations.local import LocalFileSystem
 from distopt.errors import DistoptError, InputError, RunError
 
 Location = str | os.PathLike[str]
+_OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az"}
+"""They have no folders, and an upload appears whole or not at all."""
+_PASSWORD = re.compile(r"(://[^/:@\s]*):(?!\d+/)(?:[^/]*|\S*?)@")
 
 
 class Damaged(InputError):
@@ -31,6 +35,10 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else repr(value)
 
 
+def without_password(text: str) -> str:
+    return _PASSWORD.sub(r"\1@", text)
+
+
 @contextmanager
 def failing(kind: type[DistoptError], what: str) -> Iterator[None]:
     """Reports any failure as `kind`: remote file systems have no base class for their errors."""
@@ -40,7 +48,7 @@ def failing(kind: type[DistoptError], what: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        raise kind(f"{what}: {cause.rstrip('.')}.") from error
+        raise kind(without_password(f"{what}: {cause.rstrip('.')}.")) from error
 
 
 class Storage:
@@ -56,7 +64,11 @@ class Storage:
             else:
                 self.fs, self.root = LocalFileSystem(), os.path.abspath(os.path.expanduser(out))
         self.local = isinstance(self.fs, LocalFileSystem)
-        self.location: str = self.root if self.local else out.rstrip("/")
+        protocols = [self.fs.protocol] if isinstance(self.fs.protocol, str) else self.fs.protocol
+        self._is_flat = not _OBJECT_STORES.isdisjoint(protocols)
+        self.url: str = self.root if self.local else out.rstrip("/")
+        """For opening it again. It may hold a password, so it is never shown or stored."""
+        self.location = without_password(self.url)
         self.refusal: str | None = None
         """Why nothing may be written, if that is so."""
         self.written: set[str] | None = None
@@ -65,13 +77,17 @@ class Storage:
     def within(self, name: str) -> "Storage":
         """A subfolder, on the same terms."""
         inner = copy.copy(self)
-        inner.root, inner.location = self.path(name), f"{self.location}/{name}"
+        inner.root, inner.url = self.path(name), f"{self.url}/{name}"
+        inner.location = f"{self.location}/{name}"
         return inner
 
     def path(self, name: str) -> str:
         return posixpath.join(self.root, name) if name else self.root
 
     def exists(self, name: str = "") -> bool:
+        if self._is_flat:  # credentials for a prefix may list it, but not ask after a missing key
+            parent, base = posixpath.split(name)
+            return base in self.sizes(parent) if name else bool(self.sizes())
         self.fs.invalidate_cache()
         return self.fs.exists(self.path(name))
 
@@ -82,7 +98,9 @@ class Storage:
             entries = self.fs.ls(self.path(name), detail=True)
         except FileNotFoundError:
             return {}
-        return {posixpath.basename(each["name"].rstrip("/")): each["size"] for each in entries}
+        sizes = {each["name"].strip("/"): each["size"] for each in entries}
+        sizes.pop(self.path(name).strip("/"), None)  # a store's console marks a folder with a key
+        return {posixpath.basename(path): size for path, size in sizes.items()}
 
     def read(self, name: str) -> bytes:
         with failing(InputError, f"Cannot read {self.location}/{name}"):
@@ -96,26 +114,35 @@ class Storage:
 
     def make_room(self, name: str) -> None:
         """Call it before a file is made."""
-        self.fs.makedirs(posixpath.dirname(self.path(name)), exist_ok=True)
+        if not self._is_flat:  # where it would create a misspelt bucket
+            self.fs.makedirs(posixpath.dirname(self.path(name)), exist_ok=True)
         if self.written is not None:
             self.written.add(self.path(name))
 
     def write(self, name: str, data: bytes) -> None:
         """Writes a whole file, durably. Readers see the old file or the new one."""
-        with self.replacing(name) as partial, self.fs.open(partial, "wb") as file:
-            file.write(data)
-            if self.local:
+        with self.replacing(name) as path:
+            if not self.local:
+                self.fs.pipe_file(path, data)
+                return
+            with suppress(FileNotFoundError):
+                os.unlink(path)  # a leftover, which in a received folder could be a link
+            with open(path, "xb") as file:
+                file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
 
     @contextmanager
     def replacing(self, name: str) -> Iterator[str]:
-        """Gives a path to write to, and then moves that file to `name`."""
+        """Gives a path to write to, whose file takes the place of `name` once it is whole."""
         parent, base = posixpath.split(self.path(name))
         # The name is cut so that TensorBoard does not take a partial upload for events.
         partial = f"{parent}/.{base[:12]}.partial"
         with self.writing(name):
             self.make_room(name)
+            if self._is_flat:
+                yield self.path(name)
+                return
             try:
                 yield partial
                 (os.replace if self.local else self.fs.mv)(partial, self.path(name))
