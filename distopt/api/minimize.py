@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from distopt.api.prepare import check_this_machine
 from distopt.api.settings import SearchSettings
 from distopt.driver.hooks import Hooks
 from distopt.driver.job import Job
@@ -26,6 +25,7 @@ from distopt.runs.folder import RunFolder
 from distopt.runs.history import History
 from distopt.runs.log import RunLog
 from distopt.runs.progress import Progress
+from distopt.runtime.local import check_memory
 from distopt.runtime.placement import Request
 
 DEFAULT_EVALUATIONS = 20_000
@@ -120,7 +120,7 @@ def function_job(f: Callable[[Any], Any], bounds: Any, given: dict[str, Any]) ->
         agent_bytes=8 * len(low) * algorithm.slots,
     )
     if settings.actors == 0:
-        check_this_machine(request)
+        check_memory(request, "cpu")
     search = Search(algorithm, FunctionCourse(len(low)), size, settings.seed, settings.budget())
     problem = partial(_problem, f, Box(low, high), exact)
     return Job(search, problem, request, exact, settings.address, settings.callbacks)

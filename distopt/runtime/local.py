@@ -100,9 +100,10 @@ def check_memory(request: Request, device: Kind) -> None:
     """Refuse a run that this process has no room for."""
     need, free = request.device_bytes(1), devices.free_memory(devices.device_of(device))
     if need > free:
+        or_blocks = ", or layers=auto" if request.actor_bytes else ""  # a function has no layers
         raise InputError(
             f"Not enough memory: {request.population} agents need {show_bytes(need)}, and "
-            f"{show_bytes(free)} are free. Use a smaller population, or layers=auto."
+            f"{show_bytes(free)} are free. Use a smaller population{or_blocks}."
         )
 
 

@@ -46,8 +46,6 @@ class Experiment:
     seed: int
     seconds: float | None
     forked: bool
-    hide_gpus: bool
-    """From trials that were given none."""
 
     def run(self, number: int, codes: Codes) -> Outcome:
         began = time.monotonic()
@@ -145,7 +143,7 @@ class _Child:
                 return pid
             try:
                 self.line.close()
-                _become_trials(experiment, seat, parent)
+                _become_trials(seat, parent)
                 while True:
                     outcome = experiment.run(*theirs.recv())
                     sys.stdout.flush()
@@ -180,7 +178,7 @@ class _Child:
         self._thread.shutdown()
 
 
-def _become_trials(experiment: Experiment, seat: Seat, parent: int) -> None:
+def _become_trials(seat: Seat, parent: int) -> None:
     os.setpgid(0, 0)
     if sys.platform == "linux":  # end with the actor, however that ends
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -189,6 +187,4 @@ def _become_trials(experiment: Experiment, seat: Seat, parent: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     os.environ["DISTOPT_TRIAL"] = "1"
-    if experiment.hide_gpus and seat.device == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(seat.threads)

@@ -212,12 +212,13 @@ class _Study(Hooks):
             population=min(it.population, it.evaluations or it.population),
             device="cpu" if local or it.trial_gpus == 0 else "cuda" if it.trial_gpus else "auto",
             gpus=it.gpus,
+            hide_gpus=True,
             useful_cores=it.population * it.trial_cpus,
             threads=None if local and it.trial_cpus == 1 else it.trial_cpus,
             node_bytes=data.train.nbytes + data.val.nbytes if data else 0,
         )
         forked = not local or it.trial_seconds is not None
-        bench = Experiment(self.objective, self.space, it.seed, it.trial_seconds, forked, not local)
+        bench = Experiment(self.objective, self.space, it.seed, it.trial_seconds, forked)
         course = TrialCourse(len(self.space.parameters), it.maximize)
         rules = Search(it.algorithm, course, it.population, it.seed, it.budget(it.maximize))
         problem: Any = partial(Bench, bench)  # it scores no rows: the driver hands it trials
