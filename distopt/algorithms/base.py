@@ -49,12 +49,18 @@ class Algorithm(Options):
     """The `layers` setting that it runs with unless the user chooses."""
     refiner: ClassVar[str | None] = None
     """For a rule that itself uses gradients: its optimiser. `hand_over` then says when."""
+    refines_all: ClassVar[bool] = False
+    """Whether that optimiser trains every layer, whichever are searched."""
     populations: ClassVar[dict[Terrain, int]] = {"function": 32, "whole": 64, "blocks": 128}
     tuned: ClassVar[dict[Terrain, dict[str, Any]]] = {
         "whole": {"mirror": True, "step": 0.3, "blend": 0.5},
         "blocks": {"mirror": True, "step": 0.2, "blend": 0.5},
     }
     """Values that replace the fields' defaults on a terrain. They add to the base class's."""
+    scaling: ClassVar[dict[str, float]] = {}
+    """Where the population and its blocks grow to fill a GPU, these defaults grow as such powers
+    of that factor. A mean of more agents is less noisy, so more of it can be inherited; a pull
+    toward one leader is as noisy as ever, so it must then be weaker."""
 
     step: float = Field(0.1, gt=0, le=100)
     """The first size of random steps: a share of a function's half-range; with `layers=all`, of
@@ -116,13 +122,17 @@ class Algorithm(Options):
         """
         return None
 
-    def on(self, terrain: Terrain) -> Self:
+    def on(self, terrain: Terrain, scale: int = 1) -> Self:
         """These settings, with the terrain's defaults for those that the user left alone."""
         defaults: dict[str, Any] = {}
         for base in reversed(type(self).__mro__):
             for name in inspect.get_annotations(base):  # a field declared again has its own default
                 defaults.pop(name, None)
             defaults |= vars(base).get("tuned", {}).get(terrain, {})
+        for name, power in self.scaling.items() if scale > 1 else ():
+            defaults[name] = (
+                defaults.get(name, type(self).model_fields[name].default) * scale**power
+            )
         return type(self)(
             **defaults | {name: getattr(self, name) for name in self.model_fields_set}
         )

@@ -30,6 +30,7 @@ class ES(Algorithm):
         "whole": {"step": 0.2, "rate": 0.7, "beta1": 0.9},
         "blocks": {"optimizer": "sgd", "rate": 8.0, "step": 0.1, "stint": 2},
     }
+    scaling = {"inherit": 0.67}
 
     optimizer: Literal["adam", "sgd"] = "adam"
     """What moves the centre. Adam's first steps see only signs, so `sgd` suits a short stint."""

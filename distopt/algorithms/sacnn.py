@@ -16,6 +16,7 @@ class SACNN(Annealing):
     name = "sa-cnn"
     layers = "last"
     refiner = "sgd"
+    refines_all = True
     populations = {"function": 1, "whole": 1, "blocks": 1}
     tuned = {"blocks": {"step": 0.05, "stint": 1000, "blend": 0.0, "inherit": 1.0}}
 

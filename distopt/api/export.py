@@ -5,6 +5,7 @@ from typing import Any
 
 from distopt.driver.hooks import Hooks
 from distopt.driver.snapshot import AnyTeam
+from distopt.models.state import tensor_state
 from distopt.problems.network.task import NetworkTask
 from distopt.report import Portrait
 from distopt.runs.folder import RunFolder
@@ -48,7 +49,7 @@ class Exporter(Hooks):
         if generation:
             self.log.portrait(generation, self._export(team))
         elif not self.folder.has_model():
-            self._write(self.task.module.state_dict())
+            self._write(tensor_state(self.task.module))
             self.knows_saved = True
 
     def on_abort(self, team: AnyTeam, workers: int) -> None:

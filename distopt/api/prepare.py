@@ -13,6 +13,7 @@ from distopt.api.objectives import choose_objectives
 from distopt.api.resources import request_for
 from distopt.api.settings import DEFAULT_SECONDS, LIMITS, Settings
 from distopt.data import Batch, Schema
+from distopt.data.seeding import Generators
 from distopt.driver.job import Job
 from distopt.engine.coordinator import Search
 from distopt.engine.network import NetworkCourse
@@ -21,8 +22,9 @@ from distopt.problems.evaluate.check import fastest_way
 from distopt.problems.evaluate.fused import Tapes
 from distopt.problems.network.calibrate import loop_notice
 from distopt.problems.network.frames import Cut, Frame, spreads
+from distopt.problems.network.habits import observe, refuse_weights_in_loss
 from distopt.problems.network.itinerary import Stop, plan_stops
-from distopt.problems.network.layers import Layer, survey
+from distopt.problems.network.layers import Layer, joined, survey
 from distopt.problems.network.problem import NetworkProblem
 from distopt.problems.network.replica import Replica, untrained_norms
 from distopt.problems.network.task import NetworkTask
@@ -43,7 +45,7 @@ class Prepared:
     """With every default filled in."""
     task: NetworkTask
     notices: list[str]
-    given_population: int | None
+    given: Settings
 
     @cached_property
     def job(self) -> Job:
@@ -63,7 +65,7 @@ class Prepared:
         if task.whole:
             return Sizing(device)
         dearest = usual * max(stop.cost * stop.batch_size for stop in task.stops)
-        wanted = (self.given_population or 0) / usual or LONGEST_GENERATION / dearest
+        wanted = (self.given.population or 0) / usual or LONGEST_GENERATION / dearest
         most = min(PROFILES[device].scale, self.settings.algorithm.largest // usual)
         return Sizing(device, min(1 << round(math.log2(max(wanted, 1))), max(most, 1)))
 
@@ -74,8 +76,9 @@ class Prepared:
         if not task.whole:
             layers = tuple(stop.layer for stop in task.stops)
             task = replace(task, stops=plan_stops(layers, task.forward_cost, it.batch_size, sizing))
-            size = self.given_population or it.algorithm.populations["blocks"] * sizing.scale
-            it = it.model_copy(update={"population": size})
+            size = self.given.population or it.algorithm.populations["blocks"] * sizing.scale
+            algorithm = self.given.algorithm.on("blocks", sizing.scale)
+            it = it.model_copy(update={"population": size, "algorithm": algorithm})
         return replace(self, settings=it, task=task)
 
 
@@ -83,9 +86,11 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
     """`schema` is that of the run which is being resumed."""
     module, data = load_model_and_data(settings, schema)
     batch = data.train.batch(settings.seed, 0, 16)
-    outputs = trial_outputs(module, batch)  # this also gives lazy modules their weights
+    with Generators(settings.seed).active():
+        outputs = trial_outputs(module, batch)
     norms = untrained_norms(module)
     replica = Replica(module, norms, torch.device("cpu"))
+    replica.for_candidates()
     refiner = settings.refiner
     if refiner is None and settings.algorithm.refiner:
         refiner = Refiner(settings.algorithm.refiner)
@@ -96,11 +101,15 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
     algorithm = settings.algorithm.on(terrain)
     if algorithm.link_share() is not None and layers != "all":
         raise InputError(f"{algorithm.title()} switches links off, which needs layers=all.")
-    with torch.no_grad():
+    with torch.no_grad(), Generators(settings.seed).active():
+        for objective in (objectives.loss, objectives.refiner):
+            refuse_weights_in_loss(objective, module, outputs, batch.targets)
         network = survey(replica.module, batch)
         chosen = network.choose(layers)
-        everything = Layer("all layers", {n: s for it in chosen for n, s in it.sizes.items()})
-        reason = _unfusable(replica, everything, batch) if settings.evaluator == "auto" else ""
+        everything = joined(chosen)
+        habits, reason = observe(replica.module, batch), ""
+        if settings.evaluator == "auto":
+            reason = habits.reason or _unfusable(replica, everything, batch)
     plain = terrain == "whole" or settings.evaluator == "loop" or reason
     size = settings.batch_size or (PLAIN_BATCH if plain else None)
     if norms and min(size or 2, data.train.size or 2) < 2:
@@ -113,6 +122,7 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
     task = NetworkTask(
         module=module,
         untrained_norms=norms,
+        habits=habits,
         data=data,
         objective=objectives.loss,
         metrics=objectives.metrics,
@@ -129,7 +139,7 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
         seed=settings.seed,
         refiner=refiner,
         refiner_objective=objectives.refiner,
-        refined=tuple(replica.parameters if algorithm.refiner else everything.sizes),
+        refined=tuple(replica.parameters if algorithm.refines_all else everything.sizes),
     )
     filled: dict[str, Any] = {
         "algorithm": algorithm,
@@ -143,7 +153,7 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
         filled["seconds"] = DEFAULT_SECONDS
     ratio = network.forward_cost / min(stop.cost for stop in stops)
     notices = [loop_notice("This model", reason, ratio)] if reason else []
-    return Prepared(settings.model_copy(update=filled), task, notices, settings.population)
+    return Prepared(settings.model_copy(update=filled), task, notices, settings)
 
 
 def _unfusable(replica: Replica, layer: Layer, batch: Batch) -> str:

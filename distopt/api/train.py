@@ -15,6 +15,7 @@ from distopt.data import Schema
 from distopt.driver.loop import Driver, Ending
 from distopt.driver.signals import Signals
 from distopt.errors import InputError
+from distopt.models.state import load_tensor_state
 from distopt.profiles import Sizing
 from distopt.runs.checkpoints import has_checkpoint, start_again
 from distopt.runs.folder import RunFolder
@@ -37,8 +38,7 @@ def fit(model: Any, data: Any, **settings: Any) -> Result:
     with RunFolder.temporary() if out is False else RunFolder.create(out, hint) as folder:
         prepared = prepare(checked)
         # First of all its files, so that whatever a kill leaves is known for a run.
-        unsized = {"population": checked.population, "sizing": None}
-        folder.write_config(to_config(prepared.settings, prepared.task) | unsized)
+        folder.write_config(_unsized_config(prepared))
         return _run(prepared, folder, None)
 
 
@@ -50,10 +50,9 @@ def resume(out: str | os.PathLike[str], **settings: Any) -> Result:
     a Python object is given again.
     """
     with RunFolder.open(out, write=True) as folder:
-        prepared = _prepare_again(folder, settings)
+        prepared, sizing = _prepare_again(folder, settings)
         _refuse_lost_checkpoints(folder)
-        kept = folder.read_config().get("sizing", {})  # format 1 knew only the CPU's
-        return _run(prepared, folder, None if kept is None else Sizing(**kept))
+        return _run(prepared, folder, sizing)
 
 
 def finished_result(folder: RunFolder, settings: dict[str, Any]) -> dict[str, Any] | None:
@@ -61,13 +60,13 @@ def finished_result(folder: RunFolder, settings: dict[str, Any]) -> dict[str, An
     figures = folder.read_result()
     if not figures or figures.get("stopped_by") == "signal":
         return None
-    prepared = _prepare_again(folder, settings)
+    prepared, _ = _prepare_again(folder, settings)
     old, new = folder.read_config(), to_config(prepared.settings, prepared.task)
     same = all(old[name] == new[name] for name in _CHANGEABLE.difference(HARDWARE) & old.keys())
     return figures if same else None
 
 
-def _prepare_again(folder: RunFolder, settings: dict[str, Any]) -> Prepared:
+def _prepare_again(folder: RunFolder, settings: dict[str, Any]) -> tuple[Prepared, Sizing | None]:
     config = folder.read_config()
     if "space" in config:
         raise InputError(
@@ -78,8 +77,21 @@ def _prepare_again(folder: RunFolder, settings: dict[str, Any]) -> Prepared:
         settings = dict.fromkeys(LIMITS) | settings
     checked = Settings(**from_config(config, folder.location, settings))
     prepared = prepare(checked, Schema(**config["schema"]))
+    sizing = config.get("sizing", {})  # format 1 knew only the CPU's
+    if sizing is None:
+        _refuse_changes(config, _unsized_config(prepared))
+        return prepared, None
+    prepared = prepared.with_sizing(Sizing(**sizing))
     _refuse_changes(config, to_config(prepared.settings, prepared.task))
-    return prepared
+    return prepared, prepared.task.sizing
+
+
+def _unsized_config(prepared: Prepared) -> dict[str, Any]:
+    """Without the defaults that depend on the device, which is not known yet."""
+    config, given = to_config(prepared.settings, prepared.task), prepared.given
+    undecided = given.algorithm.scaling.keys() - given.algorithm.model_fields_set
+    algorithm = {name: it for name, it in config["algorithm"].items() if name not in undecided}
+    return config | {"algorithm": algorithm, "population": given.population, "sizing": None}
 
 
 def _refuse_lost_checkpoints(folder: RunFolder) -> None:
@@ -133,7 +145,7 @@ def _run(checked: Prepared, folder: RunFolder, sizing: Sizing | None) -> Result:
 def _result(prepared: Prepared, ending: Ending, history: History, folder: RunFolder) -> Result:
     state, val, test = ending.outcome
     model = prepared.task.module
-    model.load_state_dict(state)
+    load_tensor_state(model, state)
     weights = [p for p in model.parameters() if p.requires_grad]
     zeros = sum(int((p == 0).sum()) for p in weights)
     return Result(

@@ -57,7 +57,7 @@ class NetworkCourse:
         batch = task.refiner and (task.refiner.batch_size or task.refiner.recipe().batch_size)
         self.gradient_batch = min(batch or self.size, self.size)
         self.standing = Standing()
-        self._notice = Pending()  # from measuring a frame, there once the generation has scored
+        self._notices: list[Pending] = []  # they are there once the generation has scored
         zeros = [0] * len(self.stops)
         self.memory: dict[str, Any] = {
             "stop": None,  # the open block's, if one is
@@ -81,6 +81,9 @@ class NetworkCourse:
         memory = self.memory
         if memory["reviewed"] is None:
             self._review(pop, None, report)
+            notice, network = pop.commission("rescale")
+            pop.tell("adopt", network=network)
+            self._notices.append(notice)
         pop.step = algorithm.step * self._cooling(pop, algorithm) * memory["zoom"]
         if memory["stop"] is None:
             self._open(pop, algorithm)
@@ -91,7 +94,8 @@ class NetworkCourse:
     def after(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
         memory = self.memory
         stop = self.stops[memory["stop"]]
-        report.notice, self._notice = self._notice.value, Pending()
+        report.notice = " ".join(it.value for it in self._notices if it.value) or None
+        self._notices.clear()
         scored, memory["evaluations"] = pop.evaluations - memory["evaluations"], pop.evaluations
         self._spend(scored * stop.batch_size * stop.cost + self.profile.generation_cost)
         report.examples += scored * min(stop.batch_size, self.size)
@@ -114,14 +118,10 @@ class NetworkCourse:
         if (pause or turn) and (since >= pace or impatient):
             self._review(pop, algorithm, report)
 
-    def finish(
-        self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget | None
-    ) -> None:
+    def finish(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
         if self.memory["reviewed"] is None:
             self._review(pop, None, report)
-        elif (
-            budget and self.handing and self.handing["when"] == "end" and not self.memory["handed"]
-        ):
+        elif self.handing and self.handing["when"] == "end" and not self.memory["handed"]:
             self._review(pop, algorithm, report)
             self._refine(pop, algorithm, report, Turn(), Budget())
         self._review(pop, algorithm, report)
@@ -148,7 +148,8 @@ class NetworkCourse:
         memory["stop"] = at
         stop, visit = self.stops[at], memory["visits"][at]
         if self._frame_is_stale(at):
-            self._notice, frame = pop.commission("measure", stop=at, visit=visit)
+            notice, frame = pop.commission("measure", stop=at, visit=visit)
+            self._notices.append(notice)
             pop.tell("install", stop=at, frame=frame)
             memory["framed"][at] = memory["work"][at], memory["total"] - memory["work"][at]
         memory["visits"][at] += 1
@@ -194,7 +195,7 @@ class NetworkCourse:
         if self.whole:
             return 1.0
         share = algorithm.inherit * self.stops[self.memory["stop"]].inherit * self.memory["calm"]
-        crowd = min(pop.size / algorithm.populations["blocks"], self.scale) ** 0.5
+        crowd = min(pop.size / algorithm.populations["blocks"] / self.scale, 1) ** 0.5
         return float(share * crowd * self._cooling(pop, algorithm))
 
     def _candidate(self, pop: Population, algorithm: Algorithm | None) -> dict[str, Any]:
@@ -264,13 +265,13 @@ class NetworkCourse:
             "seconds": (budget.seconds or math.inf) - report.seconds,
             "examples": ((budget.examples or math.inf) - report.examples) / 3,
         }
-        reply, weights = pop.commission("refine", **candidate, **asdict(turn), **left)
+        reply, network = pop.commission("refine", **candidate, **asdict(turn), **left)
         if self.whole and candidate["row"] and not self.doubled:
             pop.recentre(candidate["row"])  # the agents keep their places around the refined leader
         else:
             memory["stop"] = None
         memory["again"] = None
-        pop.tell("adopt", weights=weights)
+        pop.tell("adopt", network=network)
         pop.expire()
         pop.dispatcher.flush()
         report.handover, examples = reply.value

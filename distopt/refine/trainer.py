@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from distopt.data import Batch, Source
 from distopt.data.seeding import seeded
 from distopt.errors import InputError
+from distopt.models.calls import outputs_of
 from distopt.models.rbm import RBM
 from distopt.population.streams import subseed
 from distopt.refine.contrastive import ContrastiveDivergence
@@ -110,7 +111,11 @@ class Trainer:
     def restore(self, state: dict[str, Any]) -> None:
         self.taken, self.cursor = state["taken"], state["cursor"]
         self.chunk = state.get("chunk", self.chunk)
-        self.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
+        # In format 1, `gradient` and `pso-bp` trained every layer, whatever `layers` said.
+        if sum(len(it["params"]) for it in state["optimizer"]["param_groups"]) <= len(
+            self.parameters
+        ):
+            self.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
 
     def _step(self, module: nn.Module) -> None:
         fixed = None
@@ -155,7 +160,7 @@ class Trainer:
             assert isinstance(module, RBM)
             loss = batch.call(partial(self.optimizer.contrast, module))
         else:
-            value = self.loss(batch.clone().call(module), batch.targets)
+            value = self.loss(outputs_of(module, batch), batch.targets)
             loss = -value if self.loss.maximize else value
         if self.weight_decay:
             loss = loss + self.weight_decay / 2 * sum(p.square().sum() for p in self.parameters)

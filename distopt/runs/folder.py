@@ -155,14 +155,10 @@ class RunFolder:
 
     def write_model(self, state_dict: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
         """Saves a plain state dict. Tied weights are stored under each of their names."""
-        tensors = {}
-        for name, value in state_dict.items():
-            if not isinstance(value, torch.Tensor):
-                raise InputError(
-                    f"The model cannot be saved: {name!r} in its state dict is a "
-                    f"{type(value).__name__}, and only tensors are stored."
-                )
-            tensors[name] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
+        tensors = {
+            name: value.detach().cpu().clone(memory_format=torch.contiguous_format)
+            for name, value in state_dict.items()
+        }
         with self.storage.writing(MODEL):
             self.storage.write(MODEL, safetensors.torch.save(tensors, dict(metadata) or None))
 

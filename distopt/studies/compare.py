@@ -15,6 +15,7 @@ from distopt.api.prepare import prepare
 from distopt.api.settings import Settings
 from distopt.api.train import fit, resume
 from distopt.errors import DistoptError, InputError, RunError
+from distopt.models.state import load_tensor_state, tensor_state
 from distopt.names import import_reference, is_reference
 from distopt.runs.progress import Progress
 from distopt.runs.storage import failing
@@ -106,7 +107,7 @@ def _check(entries: list[Entry], shared: dict[str, Any], limit: str) -> _Checked
     task, measures = prepared.task, ["loss"]
     if "accuracy" in task.metrics:
         measures.insert(0 if task.objective.name == "cross-entropy" else 1, "accuracy")
-    return _Checked(common, own, requests, measures, pack(task.module.state_dict()), task.module)
+    return _Checked(common, own, requests, measures, pack(tensor_state(task.module)), task.module)
 
 
 def _same_start(archive: Archive, model: Any, checked: _Checked) -> Any:
@@ -125,7 +126,7 @@ def _same_start(archive: Archive, model: Any, checked: _Checked) -> Any:
         stacklevel=3,
     )
     with failing(InputError, f"{location}/{START} is damaged"):
-        checked.module.load_state_dict(safetensors.torch.load(start))
+        load_tensor_state(checked.module, safetensors.torch.load(start))
     return checked.module
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distopt.data import Batch
-from distopt.problems.evaluate.check import fastest_way
+from distopt.problems.evaluate.check import agrees, fastest_way
 from distopt.problems.evaluate.fused import Fused, Tapes, Tile
 from distopt.problems.evaluate.loop import Loop
 from distopt.problems.network.frames import Cut, Frame, spreads, whiten
@@ -115,6 +115,12 @@ def test_what_cannot_be_fused_is_looped_with_a_reason(make, reason):
     tapes, (whole, *_) = setup(make)
     way, why = fastest_way(tapes, whole, BATCH)
     assert way == "loop" and reason in why
+
+
+def test_a_pass_that_is_wrong_in_one_of_twenty_outputs_is_caught():
+    expected = seeded(lambda: torch.randn(2, 12, 20))
+    assert agrees(expected + 1e-4, expected)
+    assert not agrees(expected + (torch.arange(20) == 7), expected)
 
 
 def test_whitened_directions_are_centred_and_uncorrelated():

@@ -38,6 +38,8 @@ class Span(NamedTuple):
     start: int
     length: int
     scale: float
+    fixed: slice = slice(0, 0)
+    """The part of it that never moves."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,10 @@ class PlainBlock:
     def pieces(self, rows: Tensor) -> Iterator[Piece]:
         columns = rows.split([span.length for span in self.spans], 1)
         for span, part in zip(self.spans, columns, strict=True):
-            yield Piece(span.name, span.start, part * span.scale)
+            delta = part * span.scale
+            if span.fixed.stop:
+                delta[:, span.fixed] = 0
+            yield Piece(span.name, span.start, delta)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -66,8 +67,10 @@ class Fused:
         cpu = batch.targets.is_cpu
         self.tile = tile or _plan(tapes[probe], block, probe.size, batch.size, split, room, cpu)
         self.scenes: list[tuple[Scene, int | None]] = []
-        for start in range(0, batch.size, self.tile.examples):
-            part = batch.slice(start, start + self.tile.examples)
+        # No tile has one example, whose axis a `squeeze` would drop.
+        starts = range(0, max(1, batch.size - 1), max(2, self.tile.examples))
+        for start, stop in pairwise([*starts, batch.size]):
+            part = batch.slice(start, stop)
             tape = tapes[part]
             scene = Scene(tape, _varying(tape, block), self.parameters, part)
             self.scenes.append((scene, _adapted(tape, block)))

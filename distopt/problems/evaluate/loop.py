@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from distopt.data import Batch
+from distopt.models.calls import outputs_of
 from distopt.problems.evaluate.blocks import Block
 
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -47,6 +48,6 @@ class Loop:
         """Each candidate's outputs, `[1, batch, ...]`."""
         for row in rows:
             with wearing(self.parameters, self.block, row), arithmetic(row.device, self.bfloat16):
-                # A forward pass may write to its input, or return a view of a parameter.
-                outputs = self.batch.clone().call(self.module).clone()
+                # A forward pass may return a view of a parameter.
+                outputs = outputs_of(self.module, self.batch).clone()
             yield outputs[None]

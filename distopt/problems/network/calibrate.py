@@ -51,7 +51,7 @@ def measure_frame(
         factor = STEP * unit / change if 0 < change < math.inf else 1.0 if change == 0 else 0.1
         scale = min(scale * factor, largest * share)
     frame = replace(frame, scale=scale / share)
-    if way or not task.fused:
+    if way or not task.fused or task.habits.reason:
         return None, replace(frame, way=way or "loop")
     way, reason = fastest_way(tapes, frame.block(layer, stop.cut, task.seed, 1, device), batch)
     notice = loop_notice(f"The layer {layer.name!r}", reason, task.forward_cost / stop.cost)

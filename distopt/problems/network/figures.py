@@ -1,21 +1,22 @@
 """A finished model's figures on a data set."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from distopt.data import Batch, Source
+from distopt.data import Source
+from distopt.models.calls import outputs_of
 from distopt.problems.objectives import Objective
 from distopt.profiles import PROFILES
 
 
 def predict(
-    forward: Callable[[Batch], Tensor], source: Source, chunk: int = PROFILES["cpu"].chunk
+    module: nn.Module, source: Source, chunk: int = PROFILES["cpu"].chunk
 ) -> tuple[Tensor, Tensor]:
     """The outputs and the targets of all of `source`, from `chunk` examples at a time."""
     with torch.no_grad():
-        pairs = [(forward(batch), batch.targets) for batch in source.chunks(chunk)]
+        pairs = [(outputs_of(module, batch), batch.targets) for batch in source.chunks(chunk)]
     outputs, targets = zip(*pairs, strict=True)
     return torch.cat(outputs), torch.cat(targets)
 

@@ -77,7 +77,10 @@ class Frame:
         for name, size in layer.sizes.items():
             first, last = max(start, 0), min(stop, size)
             if first < last:
-                spans.append(Span(name, first, last - first, self.scale * self.spreads[name]))
+                fixed = layer.fixed.get(name, range(0))
+                still = slice(max(fixed.start - first, 0), max(fixed.stop - first, 0))
+                scale = self.scale * self.spreads[name]
+                spans.append(Span(name, first, last - first, scale, still))
             start, stop = start - size, stop - size
         return PlainBlock(tuple(spans))
 
@@ -116,9 +119,12 @@ def whiten(
                 batch.slice(start, start + chunk).clone().call(network)
     x = torch.cat(samples).nan_to_num(0, 0, 0)
     mean = x.mean(0) if layer.bias else torch.zeros_like(x[0])
-    variances, axes = _principal(x - mean, rng)
-    typical = float((x - mean).square().mean()) or 1.0
-    basis = axes / (variances + DAMPING * typical).sqrt()[:, None]
+    # A hidden input's size says how much it matters. The data's says only what its unit is.
+    sizes = magnitudes(x - mean) if layer.first else torch.ones_like(mean)
+    x = (x - mean) / sizes
+    variances, axes = _principal(x, rng)
+    typical = float(x.square().mean()) or 1.0
+    basis = axes / (variances + DAMPING * typical).sqrt()[:, None] / sizes
     arrays = {
         "basis": basis,
         "offset": -basis @ mean,
@@ -129,6 +135,16 @@ def whiten(
             arrays[name] = torch.cat([arrays[name], torch.full_like(arrays[name][:1], value)])
     size = float(torch.stack(powers).mean().sqrt().nan_to_num(0, 0, 0))
     return dict(zip(arrays, download(list(arrays.values())), strict=True)), size
+
+
+def magnitudes(columns: Tensor) -> Tensor:
+    """The size of each centred column: its deviation, or for one that is rarely set, of its events.
+
+    A constant column has the size 1.
+    """
+    squares = columns.double().square()
+    sizes = (squares.square().sum(0) / squares.sum(0) / 3).sqrt().float()
+    return torch.where(columns.amax(0) > columns.amin(0), sizes, 1.0)
 
 
 def _sample(module: nn.Module, inputs: Tensor, count: int, rng: np.random.Generator) -> Tensor:

@@ -60,8 +60,8 @@ def plan_stops(
         size = min(max(1 << round(math.log2(max(fitting, 1))), fewest), most)
         share = HEAD_SHARE / heads if layer.head else (1 - HEAD_SHARE) / others
         blocks, inherit = (HEAD_BLOCKS, 1.0) if layer.head else (1, HIDDEN_INHERIT)
-        # A step of one size is spread over more coordinates than the defaults were tuned on.
-        inherit *= math.sqrt(cut.width / _cut(layer, 1)[0].width)
+        # The algorithm's `inherit` counts on blocks that have grown as the population has.
+        inherit *= math.sqrt(cut.width / _cut(layer, 1)[0].width / sizing.scale)
         share *= math.sqrt(layer.size)
         own = (layer.units if layer.head else cut.units) * layer.positions if layer.weight else 0
         widest = max(own, layer.later_widest)

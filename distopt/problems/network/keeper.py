@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distopt.data import Batch, Source
+from distopt.data import Source
+from distopt.models.calls import outputs_of
+from distopt.models.state import load_tensor_state, tensor_state
 from distopt.population.crew import Seat
 from distopt.population.streams import subseed
 from distopt.problems.network.figures import figures, predict
-from distopt.problems.network.replica import Replica, even_chunks
+from distopt.problems.network.replica import even_chunks
 from distopt.problems.network.task import NetworkTask
 from distopt.problems.network.tiling import Tiling
+from distopt.problems.network.units import fit_to_units
 from distopt.refine.trainer import Trainer
 from distopt.report import Handover, Portrait
 
@@ -29,11 +32,18 @@ class Keeper:
 
     def __init__(self, task: NetworkTask, train: Source, seat: Seat, tiling: Tiling) -> None:
         self.task, self.train, self.seat, self.tiling = task, train, seat, tiling
-        self.twin = Replica(task.module, task.untrained_norms, train.device)
+        self.twin = task.replica(train.device)
         self.val = task.data.val.to(train.device)
         self.batch = train.batch(subseed(task.seed, "probe"), 0, PROBE)
         if not task.refiner or task.refiner.takes_any_layout:
             self.twin.prefer_channels_last(self.batch.slice(0, 2))
+        self.given = {  # the buffers that a refiner may change
+            name: buffer
+            for name, buffer in task.module.named_buffers()
+            if task.refiner and name.rpartition(".")[0] not in task.untrained_norms
+        }
+        self.buffers: dict[str, Tensor] = {}
+        """Those that training has changed, on the CPU."""
         self.best: dict[str, Tensor] = {}
         self.best_figures: dict[str, float] = {}
         self.average: Tensor | None = None
@@ -60,7 +70,7 @@ class Keeper:
         found = []
         for candidate in (weights, self.average if self.averaged > 1 else None):
             if candidate is not None:
-                self.twin.wear(candidate)
+                self._wear(candidate)
                 if not first:  # the first is the model exactly as it came
                     self.twin.measure_statistics(self.batch, self.tiling.examples(NORM_CHUNK))
                 found.append(self._consider())
@@ -68,10 +78,15 @@ class Keeper:
 
     def probe(self, weights: Tensor) -> float:
         """The loss on the probe batch, with the user's sign."""
-        self.twin.wear(weights)
+        self._wear(weights)
         chunks = even_chunks(self.batch, self.tiling.examples(PROBE))
-        outputs = torch.cat([self._forward(chunk) for chunk in chunks])
+        outputs = torch.cat([outputs_of(self.twin.module, chunk) for chunk in chunks])
         return float(self.task.objective(outputs, self.batch.targets))
+
+    def rescale(self, weights: Tensor) -> tuple[str, Tensor] | None:
+        self._wear(weights)
+        batch = self.batch.slice(0, self.tiling.examples(PROBE))
+        return fit_to_units(self.task, self.twin, batch, lambda it: self._signed(self.probe(it)))
 
     def refine(self, weights: Tensor, **turn: Any) -> tuple[Handover, Tensor]:
         """A turn of the refiner, from its own last result unless these weights are better."""
@@ -82,7 +97,7 @@ class Keeper:
             weights, before = self.refined, own
         else:
             self.trainer.forget()
-        self.twin.wear(weights)
+        self._wear(weights)
         # The other actors on this host wait for the result, so their cores are free.
         threads = torch.get_num_threads()
         torch.set_num_threads(max(threads, self.seat.host_threads * self.task.fused))
@@ -91,16 +106,18 @@ class Keeper:
                 steps = self.trainer.train(module, self._note_twin, **turn)
         finally:
             torch.set_num_threads(threads)
-        self.refined = self.twin.weights()
+        self.refined, buffers = self.twin.weights(), self.buffers
+        self.buffers = self._changed_buffers()
         after = self.probe(self.refined)
         if not self.refined.isfinite().all() or not math.isfinite(after):
             self.refined, self.average, self.averaged = None, None, 0
+            self.buffers = buffers
             return Handover(steps, before, after), weights
         return Handover(steps, before, after), self.refined
 
     def outcome(self) -> tuple[dict[str, Tensor], dict[str, float], dict[str, float]]:
         """The best state dict, with its validation and its test figures."""
-        self.twin.module.load_state_dict(self.best)
+        load_tensor_state(self.twin.module, self.best)
         test = self.task.data.test
         tested = self._figures(test.to(self.train.device)) if test else {}
         return self.best, self.best_figures, tested
@@ -116,7 +133,7 @@ class Keeper:
         ]
         images = {"first layer": filters[0]} if filters else {}
         if hasattr(self.twin.module, "pictures"):  # a model may draw its own, as the RBM does
-            self.twin.module.load_state_dict(self.best)
+            load_tensor_state(self.twin.module, self.best)
             images |= self.twin.module.pictures()  # type: ignore[operator]
         return Portrait(thinned, images)
 
@@ -142,7 +159,7 @@ class Keeper:
 
     def revalidate(self) -> dict[str, float]:
         """Measure the best model again, after the validation data has changed."""
-        self.twin.module.load_state_dict(self.best)
+        load_tensor_state(self.twin.module, self.best)
         self.best_figures = self._figures(self.val)
         return self.best_figures
 
@@ -155,8 +172,18 @@ class Keeper:
 
     def offer(self, state: dict[str, Tensor]) -> None:
         """Take a saved model for the best, if it validates better."""
-        self.twin.module.load_state_dict(state)
+        load_tensor_state(self.twin.module, state)
         self._consider()
+
+    def _wear(self, weights: Tensor) -> None:
+        self.twin.wear_buffers(self.given | self.buffers)
+        self.twin.wear(weights)
+
+    def _changed_buffers(self) -> dict[str, Tensor]:
+        now = {name: it.to("cpu", copy=True) for name, it in self.twin.module.named_buffers()}
+        return {
+            name: now[name] for name, it in self.given.items() if not torch.equal(now[name], it)
+        }
 
     def _note_twin(self) -> None:
         if self.task.link_share is None:  # an average of sparse networks is not sparse
@@ -166,19 +193,15 @@ class Keeper:
         found = self._figures(self.val)
         if not self.best or self._signed(found["loss"]) < self._signed(self.best_figures["loss"]):
             self.best_figures = found
-            self.best = {
-                name: value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-                for name, value in self.twin.module.state_dict().items()
-            }
+            self.best = tensor_state(self.twin.module)
         return found
 
     def _figures(self, source: Source) -> dict[str, float]:
         with self.twin.exported():
-            found = predict(self._forward, source, self.tiling.examples(self.tiling.profile.chunk))
+            found = predict(
+                self.twin.module, source, self.tiling.examples(self.tiling.profile.chunk)
+            )
         return figures(*found, self.task.objective, self.task.metrics)
-
-    def _forward(self, batch: Batch) -> Tensor:
-        return batch.clone().call(self.twin.module)
 
     def _signed(self, loss: float) -> float:
         return signed(loss, self.task.objective.maximize)

@@ -1,8 +1,9 @@
 """A network's layers in the order they run, with the arithmetic that each costs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from distopt.data import Batch
@@ -30,6 +31,10 @@ class Layer:
     """Of the next layer that mixes channels."""
     later_cost: float = 0
     """Of all that comes after that."""
+    first: bool = False
+    """Whether no layer with weights comes before it."""
+    fixed: dict[str, range] = field(default_factory=dict)
+    """The places in a flattened parameter that never move: an embedding's padding row."""
     later_widest: int = 0
     """The largest output of any layer after it."""
     head: bool = False
@@ -42,6 +47,13 @@ class Layer:
     @property
     def fan_in(self) -> int:
         return self.sizes[self.weight] // self.units if self.weight else 0
+
+
+def joined(layers: tuple[Layer, ...]) -> Layer:
+    """All their weights, as one layer."""
+    sizes = {name: size for layer in layers for name, size in layer.sizes.items()}
+    fixed = {name: places for layer in layers for name, places in layer.fixed.items()}
+    return Layer("all layers", sizes, fixed=fixed)
 
 
 @dataclass(frozen=True)
@@ -81,7 +93,8 @@ def survey(model: nn.Module, batch: Batch) -> Survey:
         order[module] = order.get(module, 0) + count
 
     owners = [m for m in model.modules() if next(m.parameters(recurse=False), None) is not None]
-    hooks = [module.register_forward_hook(watch) for module in owners]
+    watched = [module for module in owners if not isinstance(module, torch.jit.ScriptModule)]
+    hooks = [module.register_forward_hook(watch) for module in watched]
     try:
         batch.clone().call(model)
     finally:
@@ -113,6 +126,10 @@ def survey(model: nn.Module, batch: Batch) -> Survey:
             units = len(own["weight"])
             facts |= {"weight": full["weight"], "bias": full.get("bias"), "units": units}
             facts["positions"] = max(1, round(order[module] / units))
+        facts["first"] = module is next(iter(ran), None)
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.padding_idx is not None:
+            start, width = module.padding_idx * module.embedding_dim, module.embedding_dim
+            facts["fixed"] = {name: range(start, start + width) for name in full.values()}
         sizes = {full[key]: p.numel() for key, p in own.items()}
         layers.append(Layer(module_names[module] or "model", sizes, **facts))
     if not layers:

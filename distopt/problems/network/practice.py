@@ -30,7 +30,7 @@ class Practice:
             )
         self.task, self.base, self.source, self.spans = task, base, source, block.spans
         self.refiner = task.refiner or Refiner()
-        self.twin = Replica(task.module, task.untrained_norms, source.device)
+        self.twin = task.replica(source.device)
         if self.refiner.takes_any_layout:
             self.twin.prefer_channels_last(source.batch(task.seed, 0, 2))
         self.parameters = [self.twin.parameters[span.name] for span in self.spans]
@@ -100,10 +100,8 @@ class Practice:
 
     def _wear(self, row: Tensor) -> None:
         for span, part in zip(self.spans, self._parts(row), strict=True):
+            part.view(-1)[span.fixed].zero_()
             weights = torch.add(self.base.parameters[span.name], part, alpha=span.scale)
             self.twin.parameters[span.name].copy_(weights)
         # Buffers are no genes, so what one agent's training wrote there must not reach the next.
-        buffers = dict(self.base.module.named_buffers())
-        for name, buffer in self.twin.module.named_buffers():
-            if name in buffers and buffer.shape == buffers[name].shape:
-                buffer.copy_(buffers[name])
+        self.twin.wear_buffers(dict(self.base.module.named_buffers()))

@@ -21,11 +21,12 @@ from distopt.problems.network.calibrate import measure_frame
 from distopt.problems.network.frames import SAMPLES, Frame
 from distopt.problems.network.keeper import Keeper
 from distopt.problems.network.practice import Practice
-from distopt.problems.network.replica import Replica
 from distopt.problems.network.task import NetworkTask
 from distopt.problems.network.tiling import Tiling
 from distopt.profiles import profile_of
 
+Network = tuple[np.ndarray, dict[str, Tensor]]
+"""The trainable weights as one vector, and the buffers that training has changed."""
 P = ParamSpec("P")
 T = TypeVar("T")
 Method = Callable[Concatenate["NetworkProblem", P], T]
@@ -59,7 +60,9 @@ class NetworkProblem:
     def __init__(self, task: NetworkTask, seat: Seat) -> None:
         self.task, self.seat = task, seat
         self.device = device_of(seat.device)
-        self.replica = Replica(task.module, task.untrained_norms, self.device)
+        self.replica = task.replica(self.device)
+        self.replica.for_candidates()
+        self.buffers: dict[str, Tensor] = {}  # those that the refiner has changed
         self.tapes = Tapes(self.replica.module, self.replica.parameters)
         self.train = task.data.train.to(self.device)
         self.tiling = Tiling(profile_of(self.device), task.widest)
@@ -92,6 +95,7 @@ class NetworkProblem:
     def seek(self, cursor: int) -> None:
         """Take up the batch that starts at this place in the stream of training examples."""
         self.cursor, self._scoring, self._earlier = cursor, None, None
+        self.replica.key = (self.task.seed, cursor)
 
     @_on_device
     def score(self, rows: Tensor) -> Tensor:
@@ -109,13 +113,18 @@ class NetworkProblem:
         # Unlike cards add up a product in other orders, and their replicas would drift apart.
         for piece in self.block.pieces(row if row.is_cpu else row.double()):
             piece.of(self.replica.parameters).add_(piece.delta[0])
+        self.replica.settle()
         self._scoring = None
         if self.seat.index == 0 and not self.task.whole:
             self.keeper.note(self.replica.weights())
 
-    def adopt(self, weights: np.ndarray) -> None:
-        self.replica.wear(torch.tensor(weights))
-        self._scoring = self._earlier = None
+    def adopt(self, network: Network | None) -> None:
+        """Take up another base network, if there is one."""
+        if network is not None:
+            weights, self.buffers = network
+            self.replica.wear_buffers(self.buffers)
+            self.replica.wear(torch.tensor(weights))
+            self._scoring = self._earlier = None
 
     def install(self, stop: int, frame: Frame) -> None:
         self.frames[stop] = frame
@@ -139,10 +148,19 @@ class NetworkProblem:
         return self.keeper.probe(self._weights(row, share))
 
     @_on_device
-    def refine(self, row: Tensor | None, share: float, **turn: Any) -> tuple[Any, np.ndarray]:
+    def refine(self, row: Tensor | None, share: float, **turn: Any) -> tuple[Any, Network]:
         handover, weights = self.keeper.refine(self._weights(row, share), **turn)
         assert self.keeper.trainer
-        return (handover, self.keeper.trainer.examples), weights.cpu().numpy()
+        return (handover, self.keeper.trainer.examples), self._network(weights)
+
+    @_on_device
+    def rescale(self) -> tuple[str | None, Network | None]:
+        """A notice and the network, if its untrained weights do not suit the data's units."""
+        found = self.keeper.rescale(self.replica.weights())
+        if found is None:
+            return None, None
+        notice = f"The initial weights were rescaled to the units of the {found[0]}."
+        return notice, self._network(found[1])
 
     def refiners(self, rivals: tuple[str, ...]) -> list[dict[str, Any]]:
         return self.practice.refiners(rivals)
@@ -171,6 +189,7 @@ class NetworkProblem:
     def state(self) -> dict[str, Any]:
         shared = {
             "weights": self.replica.weights().cpu().numpy(),
+            "buffers": self.buffers,
             "frames": {stop: asdict(frame) for stop, frame in self.frames.items()},
             "place": self.place,
             "cursor": self.cursor,
@@ -180,7 +199,7 @@ class NetworkProblem:
 
     def restore(self, state: dict[str, Any]) -> None:
         shared = state["shared"]
-        self.adopt(shared["weights"])
+        self.adopt((shared["weights"], shared.get("buffers", {})))
         self.frames = {stop: Frame(**frame) for stop, frame in shared["frames"].items()}
         self.seek(shared["cursor"])
         self.tiling.divisor = shared.get("divisor", 1) if self.device.type != "cpu" else 1
@@ -188,6 +207,10 @@ class NetworkProblem:
             self.enter(*shared["place"])
         if self.seat.index == 0:
             self.keeper.restore(state["keeper"])
+            self.keeper.buffers = self.buffers
+
+    def _network(self, weights: Tensor) -> Network:
+        return weights.cpu().numpy(), self.keeper.buffers
 
     def _weights(self, row: Tensor | None, share: float) -> Tensor:
         """The base network, moved by a multiple of a row if there is one."""

@@ -1,8 +1,8 @@
 """A copy of the user's module on a device, in the mode that each use needs."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from distopt.data import Batch
+from distopt.data.seeding import seeded
+from distopt.problems.network.spectral import find_spectral
 
 
 def untrained_norms(module: nn.Module) -> list[str]:
@@ -37,6 +39,8 @@ class Replica:
     """At rest it is ready to score: dropout off, untrained BatchNorm on the batch's statistics."""
 
     def __init__(self, module: nn.Module, untrained: list[str], device: torch.device) -> None:
+        self.key: tuple[int, ...] = ()
+        """Seeds what a forward pass draws, after `repeat_draws`."""
         self.module = copy.deepcopy(module).to(device).to(memory_format=torch.contiguous_format)
         for part in self.module.modules():  # `to` leaves tensors that are plain attributes behind
             own = vars(part)
@@ -47,7 +51,26 @@ class Replica:
         }
         for parameter in self.parameters.values():
             parameter.data = parameter.data.contiguous()
+        self.spectral = find_spectral(self.module, follow=False)
         self._rest()
+
+    def for_candidates(self) -> None:
+        """Give up what holds only for one set of weights, or only where nobody is watching."""
+        self.spectral = find_spectral(self.module, follow=True)
+        for part in self.module.modules():
+            if isinstance(part, nn.TransformerEncoder):
+                part.use_nested_tensor = False
+
+    def repeat_draws(self, on_gpu: bool) -> None:
+        """For a module that is random in eval mode: passes with the same `key` draw the same."""
+        stack = ExitStack()
+
+        def before(module: nn.Module, _: Any) -> None:
+            if not module.training:
+                stack.enter_context(seeded(*self.key, on_gpu=on_gpu))
+
+        nn.Module.register_forward_pre_hook(self.module, before)  # TorchScript's own refuses
+        nn.Module.register_forward_hook(self.module, lambda *_: stack.close(), always_call=True)
 
     def weights(self) -> Tensor:
         """A copy of the trainable parameters, as one vector."""
@@ -57,6 +80,17 @@ class Replica:
         sizes = [p.numel() for p in self.parameters.values()]
         for parameter, values in zip(self.parameters.values(), weights.split(sizes), strict=True):
             parameter.detach().copy_(values.view_as(parameter))
+        self.settle()
+
+    def settle(self) -> None:
+        """Bring what follows from the weights up to date."""
+        for norm in self.spectral:
+            norm.settle()
+
+    def wear_buffers(self, buffers: Mapping[str, Tensor]) -> None:
+        for name, buffer in self.module.named_buffers():
+            if name in buffers and buffer.shape == buffers[name].shape:
+                buffer.copy_(buffers[name])
 
     def prefer_channels_last(self, batch: Batch) -> None:
         """Convolutions run about twice as fast so, but a `view` of their output then fails."""

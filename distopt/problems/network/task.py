@@ -10,7 +10,9 @@ from distopt.data import Data
 from distopt.data.arrays import ArraySource
 from distopt.devices import gpu_arithmetic
 from distopt.problems.evaluate.loop import Precision
+from distopt.problems.network.habits import Habits
 from distopt.problems.network.itinerary import Stop
+from distopt.problems.network.replica import Replica
 from distopt.problems.objectives import Objective
 from distopt.profiles import Sizing
 from distopt.refine.settings import Refiner
@@ -22,6 +24,7 @@ class NetworkTask:
 
     module: nn.Module
     untrained_norms: list[str]
+    habits: Habits
     data: Data
     objective: Objective
     metrics: dict[str, Objective]
@@ -50,6 +53,13 @@ class NetworkTask:
         """Whether every batch is the same, so that a loss stays true."""
         train = self.data.train
         return isinstance(train, ArraySource) and train.size <= self.stops[0].batch_size
+
+    def replica(self, device: torch.device) -> Replica:
+        replica = Replica(self.module, self.untrained_norms, device)
+        if self.habits.random:
+            replica.key = (self.seed,)
+            replica.repeat_draws(on_gpu=device.type != "cpu")
+        return replica
 
     def arithmetic(self, device: torch.device) -> AbstractContextManager[None]:
         """For candidates and gradient steps."""
