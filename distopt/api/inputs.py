@@ -1,67 +1,60 @@
 """The model and the data, which each need to know something of the other."""
 
+import warnings
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from distopt.api import targets
 from distopt.api.settings import Settings
-from distopt.data import Batch, Data, Schema, load_data
-from distopt.data.batch import parts
-from distopt.data.schema import Task
+from distopt.data import Batch, Data, Schema, read_data
+from distopt.data.batch import map_inputs, parts
+from distopt.data.load import RawData
+from distopt.data.prepare import to_batch
 from distopt.data.seeding import Generators
 from distopt.errors import InputError
 from distopt.models import build_model, load_weights
+from distopt.models.history import held_out_of
 from distopt.models.rbm import RBM
 from distopt.names import is_reference
-from distopt.problems.objectives import resolve_objective
+from distopt.problems.objectives import Objective, resolve_objective
 from distopt.refine.optimizers import CONTRASTIVE
 
-_CLASS_LOSSES = frozenset(
-    "cross-entropy accuracy macro-f1 balanced-accuracy worst-class-recall cost".split()
-)
 _BASE_RATE_EXAMPLES = 2048
 
 
 def load_model_and_data(settings: Settings, schema: Schema | None) -> tuple[nn.Module, Data]:
     """A built-in model sizes itself to the data; the user's own says how many classes there are."""
-    task: Task | None = None
-    name = ""
+    loss = None
     if settings.loss is not None:  # resolved first, so that a misspelt name is not kept waiting
-        name = resolve_objective(settings.loss, settings.maximize, settings.costs).name
-        task = "classification" if name in _CLASS_LOSSES else None
-        task = "unlabelled" if name == "mean" else task
+        loss = resolve_objective(settings.loss, settings.maximize, settings.costs)
     own = None
     if not isinstance(settings.model, str) or is_reference(settings.model):
         own = build_model(settings.model, Schema(task="unlabelled"), settings.seed)
-    if isinstance(own, RBM) or (own is None and settings.model == "rbm"):
-        task = "unlabelled"
-    elif settings.refiner and settings.refiner.optimizer in CONTRASTIVE:
+    rbm = isinstance(own, RBM) or (own is None and settings.model == "rbm")
+    if not rbm and settings.refiner and settings.refiner.optimizer in CONTRASTIVE:
         raise InputError(
             f"The refiner {settings.refiner.title()} trains only a restricted Boltzmann machine: "
             "model=rbm, or a distopt.RBM."
         )
 
-    def width(batch: Batch) -> int | None:
-        assert own is not None
-        with Generators(settings.seed).active():
-            outputs = trial_outputs(own, batch)
-        return outputs.shape[1] if outputs.ndim > 1 else 1
-
-    data = load_data(
+    raw = read_data(
         settings.data,
         settings.val,
         settings.test,
         seed=settings.seed,
         schema=schema,
+        held_out=held_out_of(own, settings.weights),
+        labelled=not rbm and (loss is None or loss.task != "unlabelled"),
         label=settings.label,
-        outputs=None if own is None else width,
-        task=task,
-        errors=name.endswith("-error"),
         image_shape=settings.image_shape,
     )
-    module = build_model(settings.model, data.schema, settings.seed) if own is None else own
     with Generators(settings.seed).active():  # lazy modules draw their weights now
+        data = raw.apply(raw.schema if schema else _describe(raw, own, loss, settings))
+    module = build_model(settings.model, data.schema, settings.seed) if own is None else own
+    with Generators(settings.seed).active():
         trial_outputs(module, data.train.batch(settings.seed, 0, 2))
     if settings.weights:
         load_weights(module, settings.weights)
@@ -69,6 +62,62 @@ def load_model_and_data(settings: Settings, schema: Schema | None) -> tuple[nn.M
         examples = data.train.batch(settings.seed, 0, _BASE_RATE_EXAMPLES)
         examples.call(partial(module.start_from, centred=data.schema.scaling == "standardise"))
     return module, data
+
+
+def _describe(
+    raw: RawData, own: nn.Module | None, loss: Objective | None, settings: Settings
+) -> Schema:
+    if own is None:
+        return targets.for_built_in(raw, loss) if raw.request.labelled else raw.schema
+    raw, batch, outputs = _fit_inputs(raw, own, settings)
+    if not raw.request.labelled:
+        return raw.schema
+    if outputs.ndim == 0 or len(outputs) != batch.size:
+        raise InputError(
+            f"The model must return one row an example, but for {batch.size} examples its outputs "
+            f"have shape {list(outputs.shape)}."
+        )
+    schema = targets.for_own_model(raw, loss, outputs, partial(_is_bounded, own, batch))
+    if raw.schema.scaling == "1/255" and schema.target_dtype == "uint8" and not schema.classes:
+        warnings.warn(
+            "The inputs are bytes, and are scaled to run from 0 to 1. The targets are bytes too, "
+            "and stay as they are. For targets from 0 to 1, divide them by 255.",
+            stacklevel=2,
+        )
+    return schema
+
+
+def _fit_inputs(raw: RawData, own: nn.Module, settings: Settings) -> tuple[RawData, Batch, Tensor]:
+    """The data with inputs that the model takes, a batch of them, and its outputs."""
+    schema = raw.schema
+    schemas = [schema]
+    if schema.columns and schema.mean and not settings.image_shape:  # a row, before an image
+        schemas.insert(0, schema.model_copy(update={"input_shape": (len(schema.mean),)}))
+    if schema.scaling == "integer":  # token ids, before quantities
+        schemas.append(schema.model_copy(update={"scaling": "none"}))
+    first = map_inputs(lambda part: part[: targets.PROBE], raw.train.inputs)
+    failures = []
+    for each in schemas:
+        batch = to_batch(replace(raw.train, inputs=first, labels=None), each)
+        try:
+            return replace(raw, schema=each), batch, trial_outputs(own, batch)
+        except InputError as error:
+            failures.append(error)
+    raise failures[0]
+
+
+def _is_bounded(module: nn.Module, batch: Batch) -> bool:
+    """Whether the outputs stay from 0 to 1 when the weights change, as after a sigmoid."""
+    shaken = build_model(module, Schema(task="unlabelled"), 0)
+    for _ in range(8):
+        outputs = trial_outputs(shaken, batch)
+        if ((outputs < 0) | (outputs > 1)).any():
+            return False
+        for weights in shaken.parameters():
+            if weights.is_floating_point():
+                spread = 2 * weights[0].numel() ** -0.5 if weights.ndim > 1 else 2
+                weights.data.normal_(0, spread)
+    return True
 
 
 def trial_outputs(module: nn.Module, batch: Batch) -> Tensor:

@@ -1,9 +1,9 @@
 """Using a run's model: `load`, `evaluate` and `predict`."""
 
 import os
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -11,6 +11,8 @@ from distopt.api.config import OBJECT, check_stored
 from distopt.data import Schema, Source, load_data, load_examples, load_inputs
 from distopt.errors import InputError
 from distopt.models import build_model
+from distopt.models.history import remember_held_out
+from distopt.problems.measures import probabilities
 from distopt.problems.network import figures
 from distopt.problems.objectives import class_report, resolve_objective
 from distopt.runs.folder import RunFolder
@@ -42,39 +44,44 @@ def evaluate(
     if loss is not None or OBJECT not in str(saved.config["loss"]):
         spec = saved.setting("loss") if loss is None else loss
         costs = saved.setting("costs") if spec == "cost" else None
-        objective = resolve_objective(spec, costs=costs).checked(outputs[:16], targets[:16])
+        objective = resolve_objective(spec, costs=costs)
+        objective = objective.checked(outputs[:16], targets[:16], saved.schema.scores)
         found["loss"] = float(objective(outputs, targets))
     if saved.schema.task == "classification":
-        report = class_report(outputs, targets, saved.schema.classes)
+        report = class_report(outputs, targets, saved.schema.classes, saved.schema.scores)
         hits = sum(row[at] for at, row in enumerate(report["confusion"]))
-        found |= {"accuracy": hits / len(targets), **report}
+        counted = sum(row["support"] for row in report["classes"])
+        found |= {"accuracy": hits / max(counted, 1), **report}
     return found
 
 
-def predict(
-    out: Location, paths: Location | Sequence[Location], model: Any = None
-) -> list[dict[str, Any]]:
-    """For each example in some files: its `input`, and its `class` and `score`, or its `value`."""
+def predict(out: Location, paths: Any, model: Any = None) -> list[dict[str, Any]]:
+    """For each example in some files or a DataFrame: its `input`, and its `class` and `score`.
+
+    Those two are lists where an example has many labels. Without classes, it has a `value`.
+    """
     saved = _Saved(out, model)
-    paths = [paths] if isinstance(paths, str | os.PathLike) else paths
     names, source = load_inputs(paths, saved.schema)
-    outputs = saved.run(source)[0].reshape(len(names), -1)
-    classes = saved.schema.classes
+    outputs, classes = saved.run(source)[0], saved.schema.classes
     if not classes:
-        return [
-            {"input": name, "value": row} for name, row in zip(names, outputs.tolist(), strict=True)
-        ]
-    if outputs.shape[1] == 1:  # one logit for two classes
-        outputs = torch.cat([torch.zeros_like(outputs), outputs], 1)
-    scores, picks = outputs.softmax(1).max(1)
+        rows = outputs.reshape(len(names), -1).tolist()
+        return [{"input": name, "value": row} for name, row in zip(names, rows, strict=True)]
+    chances = _chances(outputs, saved.schema)
+    scores, picks = (each.reshape(len(names), -1).squeeze(1) for each in chances.max(1))
+    words = np.array([*classes, *map(str, range(len(classes), chances.shape[1]))], dtype=object)
+    picked = words[picks.numpy()].tolist()
     return [
-        {
-            "input": name,
-            "class": classes[pick] if pick < len(classes) else str(pick),
-            "score": score,
-        }
-        for name, pick, score in zip(names, picks.tolist(), scores.tolist(), strict=True)
+        {"input": name, "class": word, "score": score}
+        for name, word, score in zip(names, picked, scores.tolist(), strict=True)
     ]
+
+
+def _chances(outputs: torch.Tensor, schema: Schema) -> torch.Tensor:
+    """Each class's probability, `[examples, classes, ...]`."""
+    if outputs.ndim > 1 and outputs.shape[schema.scores.axis] > 1:
+        return probabilities(outputs.movedim(schema.scores.axis, 1))
+    second = outputs if schema.scores.threshold else outputs.sigmoid()
+    return torch.stack([1 - second, second], 1)
 
 
 class _Saved:
@@ -88,6 +95,7 @@ class _Saved:
             self.model.cpu().eval().load_state_dict(state)
         except RuntimeError as error:
             raise InputError(f"The model does not match the run's weights. {error}") from error
+        remember_held_out(self.model, self.schema.held_out)
 
     def setting(self, name: str) -> Any:
         check_stored(name, self.config[name], self.location)
@@ -98,7 +106,9 @@ class _Saved:
             return "test", load_examples(self.setting("test"), self.schema)
         parts = (self.setting(name) for name in ("data", "val"))
         data = load_data(*parts, seed=self.config["seed"], schema=self.schema)
-        return ("test", data.test) if data.test else ("validation", data.val)
+        if data.test:
+            return "test", data.test
+        return "training" if data.val is data.train else "validation", data.val
 
     def run(self, source: Source) -> tuple[torch.Tensor, torch.Tensor]:
         try:

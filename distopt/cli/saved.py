@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from typing import Any
 
 from distopt.api import saved
@@ -11,6 +12,7 @@ from distopt.names import as_cell, unknown
 
 _KEYS = ("data", "model", "loss")
 _WIDEST_MATRIX = 30
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def evaluate(run: str, words: list[str]) -> tuple[Any, str]:
@@ -42,13 +44,25 @@ def predict(run: str, files: list[str], model: str | None) -> tuple[Any, str]:
     predictions = saved.predict(run, files, model)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    if "class" in predictions[0]:
-        writer.writerow(["input", "class", "score"])
+    first = predictions[0]
+    if "value" in first:
+        writer.writerow(["input", *(f"value {at}" for at in range(len(first["value"])))])
+        writer.writerows([_cell(row["input"]), *row["value"]] for row in predictions)
+    elif isinstance(first["class"], list):
+        writer.writerow(["input", "position", "class", "score"])
         writer.writerows(
-            [as_cell(row["input"]), as_cell(row["class"]), f"{row['score']:.4f}"]
+            [_cell(row["input"]), at, _cell(name), f"{row['score'][at]:.4f}"]
             for row in predictions
+            for at, name in enumerate(row["class"])
         )
     else:
-        writer.writerow(["input", *(f"value {at}" for at in range(len(predictions[0]["value"])))])
-        writer.writerows([as_cell(row["input"]), *row["value"]] for row in predictions)
+        writer.writerow(["input", "class", "score"])
+        writer.writerows(
+            [_cell(row["input"]), _cell(row["class"]), f"{row['score']:.4f}"] for row in predictions
+        )
     return {"predictions": predictions}, text.getvalue().removesuffix("\n")
+
+
+def _cell(name: str) -> str:
+    """A name on one line, with control characters and bytes that are no text written as escapes."""
+    return as_cell(_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], name))

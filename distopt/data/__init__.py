@@ -3,7 +3,7 @@
 from distopt.data.batch import Batch
 from distopt.data.builtin import DATA_NAMES
 from distopt.data.inputs import load_inputs
-from distopt.data.load import Data, load_data, load_examples
+from distopt.data.load import Data, load_data, load_examples, read_data
 from distopt.data.schema import Schema
 from distopt.data.source import Source
 
@@ -16,4 +16,5 @@ __all__ = [
     "load_data",
     "load_examples",
     "load_inputs",
+    "read_data",
 ]

@@ -1,6 +1,6 @@
 """A batch of examples, and the three shapes that its inputs may take."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +26,7 @@ def parts(inputs: Any) -> list[Any]:
 
 
 class Batch(NamedTuple):
-    """Inputs ready for the model, with int64 `[n]` classes or float32 `[n, k]` targets."""
+    """Inputs ready for the model, and targets as the schema describes them."""
 
     inputs: Inputs
     targets: Tensor
@@ -44,6 +44,8 @@ class Batch(NamedTuple):
 
     def to(self, device: torch.device | str) -> "Batch":
         """The same examples on `device`."""
+        if torch.device(device).type == "cuda" and self.targets.is_cpu:
+            return self._map(lambda part: part.pin_memory().to(device, non_blocking=True))
         return self._map(lambda part: part.to(device))
 
     def clone(self) -> "Batch":
@@ -53,6 +55,10 @@ class Batch(NamedTuple):
     def slice(self, start: int, stop: int) -> "Batch":
         """A view of examples `start` to `stop`."""
         return self._map(lambda part: part[start:stop])
+
+    def split(self, count: int) -> Iterator["Batch"]:
+        """Views of `count` examples at a time."""
+        return (self.slice(start, start + count) for start in range(0, self.size, count))
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch(map_inputs(function, self.inputs), function(self.targets))

@@ -1,220 +1,176 @@
-"""CSV files: columns of numbers, and a column of labels."""
+"""The layout of a CSV file: its delimiter, the titles above it, and its header."""
 
 import re
-import unicodedata
 import warnings
-from array import array
 from collections import Counter
-from math import isfinite
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from distopt.data.cells import MISSING, Table, is_number, tidy
 from distopt.data.examples import LABEL_NAMES, Examples, Request, check_fits
-from distopt.data.labels import is_numbered
-from distopt.data.table import Table, is_number, open_table, tidy
+from distopt.data.tables import read_table
 from distopt.errors import InputError
-from distopt.names import unknown
 
-_ROW_NUMBERS = ("id", "index", "unnamed: 0")
-_MISSING = {"", "n/a", "#n/a", "na", "nan", "null", "?"}
-_SUMMARIES = re.compile(r"(grand |sub)?totals?:?|sum|average|mean", re.IGNORECASE)
-_QUANTITY = re.compile(r"\W*\d")
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-
-
-class _Numbers:
-    """Reads cells as numbers, and makes sure that the file has one decimal mark throughout."""
-
-    def __init__(self, table: Table) -> None:
-        self._table = table
-        self._first: dict[str, tuple[int, str]] = {}  # Where each mark first stands.
-        self._certain = {"."} if table.delimiter != ";" else set()  # Marks that group nothing.
-
-    def read(self, cells: list[str], line: int, columns: list[str]) -> list[float]:
-        text = "".join(cells)
-        for mark in ".,":
-            if mark in text and not (mark in self._first and mark in self._certain):
-                marked = [cell.strip() for cell in cells if mark in cell]
-                self._first.setdefault(mark, (line, marked[0]))
-                if not all(map(_THOUSANDS.fullmatch, marked)):
-                    self._certain.add(mark)
-        try:
-            values = list(map(float, cells))
-            if isfinite(sum(values)) and "_" not in text:
-                return values
-        except ValueError:
-            pass
-        return [self._one(cell, line, name) for cell, name in zip(cells, columns, strict=True)]
-
-    def _one(self, cell: str, line: int, column: str) -> float:
-        plain = cell.replace(",", ".").replace("\N{MINUS SIGN}", "-")
-        if is_number(plain) and plain.count(".") <= 1 and isfinite(value := float(plain)):
-            return value
-        found = f"holds {cell.strip()!r}, not a plain number" if cell.strip() else "is empty"
-        raise InputError(
-            f"{self._table.path}, line {line}: column {column!r} {found}. Inputs must be "
-            "numbers, without units or thousands separators."
-        )
-
-    def check_marks(self) -> None:
-        places = [f"{cell!r} on line {line}" for line, cell in self._first.values()]
-        if len(places) > 1 or set(self._first) - self._certain:
-            raise InputError(
-                f"{self._table.path} has {' and '.join(places)}: a decimal mark cannot be told "
-                "from a thousands separator. Save it with commas between the columns, decimal "
-                "points and no thousands separators."
-            )
+Row = tuple[int, list[str]]  # the number of a record, from 0, and its cells
+_LOOK = 200
+_GAPS = [spelt for gap in MISSING for spelt in (gap, gap.upper())] + ["NaN"]
 
 
 def read_csv(path: Path, request: Request) -> Examples:
-    """The inputs as they are written; the schema standardises them."""
+    """The examples in a file of delimited text."""
     check_fits(4 * path.stat().st_size, path)
-    table = open_table(path)
-    names = _column_names(table, request)
-    label = _label_column(table, names, request)
-    places = _input_columns(table, names, label, request)
-    columns = [names[place] for place in places]
-
-    numbers, values = _Numbers(table), array("d")
-    lines: list[int] = []
-    labels: list[str] = []
-    needed = max([*places, label if request.labelled and label else 0]) + 1
-    for line, cells in table.rows():
-        if len(cells) < needed or any(map(str.strip, cells[len(names) :])):
-            raise InputError(
-                f"{path}, line {line}, has {len(cells)} cells, but the table has {len(names)} "
-                f"columns. It begins with {cells[0][:40]!r}."
-            )
-        values.extend(numbers.read([cells[place] for place in places], line, columns))
-        lines.append(line)
-        if request.labelled and label is not None:
-            labels.append(tidy(cells[label]))
-    name = None if label is None else names[label]
-    targets = _labels(labels, lines, name, numbers, table, request) if labels and name else None
-    numbers.check_marks()
-    inputs = np.frombuffer(values).reshape(len(lines), len(columns))
-    origins = [f"{path}:{line}" for line in lines]
-    return Examples(inputs, targets, columns=tuple(columns), label=name, origins=origins)
+    with _explained(path):
+        table = _parse(path, request)
+    return read_table(table, request, origins=[f"{path}:{line}" for line in table.frame.index])
 
 
-def _column_names(table: Table, request: Request) -> list[str]:
-    if table.header:
-        counts = Counter(name.lower() for name in table.header if name)
-        if twice := [name for name, count in counts.items() if count > 1]:
-            raise InputError(f"{table.path} has more than one column named {twice[0]!r}.")
-        return table.header
-    cells = table.first_rows[0][1]
-    width = max(place for place, cell in enumerate(cells) if cell.strip()) + 1
-    known = request.schema and request.schema.columns
-    if known and len(known) == width and not request.labelled:
-        return list(known)
-    return [f"column {place + 1}" for place in range(width)]
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
+    except pd.errors.EmptyDataError as error:
+        raise InputError(f"{path} is empty.") from error
+    except pd.errors.ParserError as error:
+        if found := re.search(r"Expected (\d+) fields in line (\d+), saw (\d+)", str(error)):
+            raise _uneven(path, int(found[2]), int(found[3]), int(found[1])) from error
+        raise InputError(f"Cannot read {path}, which may lack a closing quote: {error}") from error
 
 
-def _cells(table: Table, place: int) -> list[str]:
-    return [cells[place].strip() for _, cells in table.first_rows if place < len(cells)]
-
-
-def _is_text(cells: list[str]) -> bool:
-    """Whether a column holds words, as opposed to numbers with units, gaps or slips."""
-    written = [cell for cell in cells if cell.lower() not in _MISSING]
-    return bool(written) and not any(map(_QUANTITY.match, written))
-
-
-def _label_column(table: Table, names: list[str], request: Request) -> int | None:
-    """The column asked for; else the one with a label's name; else the only column of classes."""
-    lower = [name.lower() for name in names]
-    if request.label:
-        if (wanted := tidy(request.label).lower()) in lower:
-            return lower.index(wanted)
-        if request.labelled:
-            raise unknown(f"label column in {table.path}:", request.label, filter(None, names))
-        return None
-    found = [place for place, name in enumerate(lower) if name in LABEL_NAMES and name != "y"]
-    named = [place for place, name in enumerate(names) if name]
-    if named and not found:
-        # Between other columns, "y" is more likely a coordinate.
-        found = [place for place in {named[0], named[-1]} if lower[place] == "y"]
-        for place in set(named) - set(found):
-            cells = _cells(table, place)
-            if any(cells) and not any(map(is_number, cells)) and 1 < len(set(cells)) < len(cells):
-                found.append(place)
-        if request.labelled and len(found) == 1 and found[0] != named[-1]:
-            warnings.warn(
-                f"Column {names[found[0]]!r} of {table.path} is taken as the label. "
-                "Set label= to confirm that, or to choose another.",
-                stacklevel=2,
-            )
-    if len(found) == 1 or not request.labelled:
-        return found[0] if len(found) == 1 else None
-    shown = [names[place] for place in sorted(found) or named]
-    shown = shown if len(shown) <= 12 else [*shown[:6], "...", *shown[-3:]]
-    raise InputError(
-        f"Cannot tell which column of {table.path} holds the labels. Set label= to one of: "
-        f"{', '.join(shown)}."
+def _uneven(path: Path, line: int, cells: int, columns: int) -> InputError:
+    return InputError(
+        f"{path}, line {line}, has {cells} cells, but the table has {columns} columns."
     )
 
 
-def _input_columns(
-    table: Table, names: list[str], label: int | None, request: Request
-) -> list[int]:
-    lower = [name.lower() for name in names]
-    if request.schema and request.schema.columns:
-        numbers = {name: place for place, name in enumerate(lower)}
-        if missing := [name for name in request.schema.columns if name.lower() not in numbers]:
-            raise InputError(f"{table.path} lacks the training data's column {missing[0]!r}.")
-        return [numbers[name.lower()] for name in request.schema.columns]
-    for place, name in enumerate(names):
-        if not name and any(names[:place]) and any(_cells(table, place)):
-            raise InputError(f"Column {place + 1} of {table.path} has values but no name.")
-    places = [p for p, name in enumerate(lower) if name and name not in _ROW_NUMBERS and p != label]
-    if texts := [place for place in places if _is_text(_cells(table, place))]:
-        warnings.warn(
-            f"These columns of {table.path} hold text and are left out: "
-            f"{', '.join(names[place] for place in texts)}. To use one, write it as numbers.",
-            stacklevel=2,
-        )
-        places = [place for place in places if place not in texts]
-    if not places:
-        raise InputError(f"{table.path} has no column of inputs beside its labels.")
-    return places
+def _read(path: Path, delimiter: str, width: int, **options: Any) -> pd.DataFrame:
+    """A row for each record, empty ones included."""
+    return pd.read_csv(
+        path,
+        sep=delimiter,
+        encoding="utf-8-sig",
+        header=None,
+        names=range(width),
+        index_col=False,
+        keep_default_na=False,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+        **options,
+    )
 
 
-def _spelling(label: str) -> str:
-    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+def _first_rows(path: Path) -> tuple[str, int, list[Row]]:
+    """The delimiter, the most cells in a row, and the first rows that hold anything."""
+    with path.open(encoding="utf-8-sig") as file:
+        lines = list(islice(file, _LOOK))
+    # The comma comes last, as it is also a decimal mark in files with another delimiter.
+    for delimiter in "\t;|,":
+        counts = [line.count(delimiter) for line in lines if line.strip()]
+        if delimiter != "," and 2 * np.count_nonzero(counts) <= len(counts):
+            continue
+        width = max(counts, default=0) + 1
+        head = _read(path, delimiter, width, nrows=len(lines), dtype=object, on_bad_lines="skip")
+        rows = [(at, list(map(tidy, cells))) for at, cells in enumerate(head.fillna("").to_numpy())]
+        rows = [(at, cells) for at, cells in rows if any(cells)]
+        if 2 * sum(any(cells[1:]) for _, cells in rows) > len(rows):  # else it is within quotes
+            break
+    if not rows:
+        raise InputError(f"{path} is empty.")
+    return delimiter, width, rows
 
 
-def _labels(
-    cells: list[str],
-    lines: list[int],
-    column: str,
-    numbers: _Numbers,
-    table: Table,
-    request: Request,
-) -> np.ndarray:
-    """Numbers where the labels are numbers, else text."""
-    distinct = Counter(cells)
-    for cell, line in zip(cells, lines, strict=True):
-        if cell.lower() in _MISSING:
-            raise InputError(
-                f"{table.path}, line {line}: the label in {column!r} is missing ({cell!r})."
-            )
-    usual = {_spelling(cell): cell for cell, count in reversed(distinct.most_common()) if count > 1}
-    for cell, count in distinct.items():
-        if count == 1 and len(cell) > 1 and not is_number(cell) and _spelling(cell) in usual:
-            raise InputError(
-                f"{table.path}, line {lines[cells.index(cell)]}: the label {cell!r} is written "
-                f"{usual[_spelling(cell)]!r} elsewhere. Spell each class one way."
-            )
-    if _SUMMARIES.fullmatch(cells[-1]) and distinct[cells[-1]] == 1:
-        raise InputError(f"{table.path}, line {lines[-1]}: remove the {cells[-1]!r} row.")
-    numeric = [cell for cell in distinct if is_number(cell.replace("\N{MINUS SIGN}", "-"))]
-    classes = request.schema and request.schema.classes
-    if classes and not is_numbered(classes) and distinct.keys() <= set(classes):
-        return np.array(cells)
-    # Classes such as 1, 2 and "other" are text. A stray word among many quantities is a fault.
-    if len(numeric) < len(distinct) and is_numbered(numeric) and len(numeric) <= 100:
-        return np.array(cells)
-    rows = zip(cells, lines, strict=True)
-    return np.array([numbers.read([cell], line, [column])[0] for cell, line in rows])
+def _parse(path: Path, request: Request) -> Table:
+    delimiter, width, rows = _first_rows(path)
+    usual = Counter(_filled(cells) for _, cells in rows).most_common(1)[0][0]
+    # A header may lack one name, that of a column of row numbers. A title lacks more.
+    while _filled(rows[0][1]) < max(usual - 1, min(usual, 2)) and not _is_data(rows):
+        del rows[0]
+    header = None if _is_data(rows) else rows.pop(0)[1]
+    if not rows:
+        raise InputError(f"{path} has a header but no rows: the data set is empty.")
+    names = header or [f"column {place + 1}" for place in range(width)]
+
+    # pandas reads plain numbers itself. All else stays text, to be judged with its column.
+    schema, skipped = request.schema, rows[0][0]
+    as_text = {*LABEL_NAMES, tidy(request.label).lower()}
+    as_text |= {name.lower() for name in (schema.categories if schema else ())}
+    commas = any("," in cell and is_number(cell) for _, cells in rows for cell in cells)
+    dtypes = {
+        place: object
+        for place, name in enumerate(names)
+        if commas
+        or delimiter == ";"
+        or name.lower() in as_text
+        or not all(is_number(cells[place]) or cells[place] in _GAPS for _, cells in rows)
+    }
+    gaps = {place: _GAPS for place in range(width) if place not in dtypes}
+    options = {"float_precision": "round_trip", "low_memory": False, "na_values": gaps}
+    frame = _read(path, delimiter, width, skiprows=skipped, dtype=dtypes, **options)
+
+    words = frame.select_dtypes(exclude="number")
+    empty = frame.isna()
+    lines = np.ones(len(frame), int)
+    for place in words:
+        places, distinct = pd.factorize(words[place].fillna("").astype(str))
+        empty[place] = np.array([not cell.strip() for cell in distinct])[places]
+        lines += np.array([cell.count("\n") for cell in distinct])[places]
+    frame.index = empty.index = skipped + np.cumsum(lines) - lines + 1
+    filled = ~empty.all(axis=1)
+    frame, empty = frame[filled], empty[filled]
+
+    if header:
+        count = max(place for place, name in enumerate(header) if name) + 1
+    else:
+        ends = width - empty.to_numpy()[:, ::-1].argmin(axis=1)
+        count = int(np.quantile(ends, 0.9, method="lower"))
+    _check_lengths(path, delimiter, empty, count)
+    frame = frame.iloc[:, :count].set_axis(names[:count], axis=1)
+    return Table(frame, str(path), "line", bool(header), set() if delimiter == ";" else {"."})
+
+
+def _check_lengths(path: Path, delimiter: str, empty: pd.DataFrame, count: int) -> None:
+    """pandas fills a short row with gaps, though its later cells may have moved to the left."""
+    beyond = ~empty.iloc[:, count:]
+    if (long := beyond.any(axis=1)).any():
+        line = long.idxmax()
+        raise _uneven(path, line, beyond.loc[line][::-1].idxmax() + 1, count)
+    if suspects := set(empty.index[empty[count - 1]]):
+        with path.open(encoding="utf-8-sig") as file:
+            for line, text in enumerate(file, start=1):
+                if line in suspects and text.count('"') % 2 == 0:
+                    cells = re.sub(r'"[^"]*"', "", text).count(delimiter) + 1
+                    if cells < count:
+                        raise _uneven(path, line, cells, count)
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(map(bool, cells))
+
+
+def _is_data(rows: list[Row]) -> bool:
+    """Whether the first row is like those below it, and so neither a title nor a header."""
+    first, below = rows[0][1], [cells for _, cells in rows[1:]]
+    numbers = [cell for cell in first if is_number(cell)]
+    if len(numbers) > 2 and numbers == [str(n) for n in range(len(numbers))]:
+        return False  # pandas names columns 0, 1, 2... by default
+    known, new = len(numbers), 0
+    for place, cell in enumerate(first):
+        if cell.lower() in MISSING or is_number(cell):
+            continue
+        column = [cells[place] for cells in below if cells[place].lower() not in MISSING]
+        others = [each for each in column if each != cell]
+        over_numbers = bool(others) and all(map(is_number, others))
+        if over_numbers or (cell.lower() in LABEL_NAMES and cell not in column):
+            return False
+        known, new = known + (cell in column), new + (cell not in column)
+    if numbers:
+        return new <= 1 or known > new
+    return known > new and first not in below[:1]

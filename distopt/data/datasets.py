@@ -1,5 +1,6 @@
 """Map-style torch data sets: read once where that changes nothing, else batch by batch."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,10 +10,11 @@ from torch.utils.data import Subset
 
 from distopt.data import source
 from distopt.data.batch import map_inputs, parts
-from distopt.data.examples import Examples, as_array, example_bytes
+from distopt.data.examples import Examples, as_array, example_bytes, with_labels
 from distopt.data.items import Collator, same
 from distopt.data.lazy import lazily, probe_rows
 from distopt.data.seeding import Generators
+from distopt.data.workers import Workers
 from distopt.errors import InputError
 
 MOST_SCANNED = 20_000
@@ -25,8 +27,11 @@ class DatasetFetch:
 
     dataset: Any
     collator: Collator
+    workers: Workers | None = None
 
-    def __call__(self, rows: np.ndarray) -> Examples:
+    def __call__(self, rows: np.ndarray, key: tuple[int, ...] = ()) -> Examples:
+        if self.workers:
+            return self.collator(self.workers.items(replace(self, workers=None).items, rows, key))
         return self.collator(self.items(rows))
 
     def items(self, rows: np.ndarray) -> list[Any]:
@@ -44,15 +49,22 @@ class DatasetFetch:
             ) from error
 
 
-def read_dataset(dataset: Any, collator: Collator, rows: np.ndarray | None = None) -> Examples:
-    """The examples numbered `rows`, or all."""
+def read_dataset(
+    dataset: Any, collator: Collator, rows: np.ndarray | None = None, workers: Workers | None = None
+) -> Examples:
+    """The examples numbered `rows`, or all. `workers` read those that are not kept in memory."""
     rows = np.arange(len(dataset)) if rows is None else rows
     if not len(rows):
         raise InputError("The data set is empty.")
+    return replace(_read(dataset, collator, rows, workers), files=_declared_files(dataset, rows))
+
+
+def _read(dataset: Any, collator: Collator, rows: np.ndarray, workers: Workers | None) -> Examples:
     fetch, probed = DatasetFetch(dataset, collator), rows[probe_rows(len(rows))]
     generators = Generators(0)
     with generators.active():
-        probe = collator.probe(fetch.items(probed))
+        items = fetch.items(probed)
+        probe = collator.probe(items)
     with Generators(0).active():
         if not same(probe, fetch(probed)):
             raise unrepeatable("data set")
@@ -67,15 +79,18 @@ def read_dataset(dataset: Any, collator: Collator, rows: np.ndarray | None = Non
     if probe.labels is not None:
         labels = _declared_labels(dataset)
         if labels is not None and np.array_equal(labels[probed], probe.labels):
-            labels, complete = labels[rows], True
+            probe = replace(probe, labels=labels[rows])
         else:
             scanned = source.shuffled(len(rows), 0) < max(min(MOST_SCANNED, affordable), 1000)
             with generators.active():
                 found = [as_array(block.labels) for block in fetch.blocks(rows[scanned])]
-            labels, complete = np.concatenate(found), bool(scanned.all())
-        names = _class_names(dataset, labels)
-        probe = replace(probe, labels=labels, all_labels=complete, names=names)
-    return lazily(probe, fetch, rows, generators.used)
+            probe = with_labels(probe, found, bool(scanned.all()))
+        probe = replace(probe, names=_class_names(dataset, probe.labels))
+    if workers:  # only the collation draws in this process
+        generators = Generators(0)
+        with generators.active():
+            collator(items)
+    return lazily(probe, replace(fetch, workers=workers), rows, generators.used)
 
 
 def unrepeatable(what: str) -> InputError:
@@ -100,7 +115,18 @@ def _read_whole(fetch: DatasetFetch, rows: np.ndarray, probe: Examples) -> Examp
             whole[start : start + len(part)] = part
         start += len(part)
         labels.append(as_array(block.labels))
+    if len(shapes := {block.shape[1:] for block in labels}) > 1:
+        raise InputError(f"The examples' targets have different shapes: {sorted(shapes)}.")
     return Examples(inputs, None if probe.labels is None else np.concatenate(labels))
+
+
+def _declared_files(dataset: Any, rows: np.ndarray) -> list[str] | None:
+    """The files that an `ImageFolder` lists, whose places change as others are added."""
+    if isinstance(dataset, Subset):
+        return _declared_files(dataset.dataset, as_array(dataset.indices)[rows])
+    if not all(hasattr(dataset, name) for name in ("root", "samples", "class_to_idx")):
+        return None
+    return [os.path.relpath(dataset.samples[row][0], dataset.root) for row in rows.tolist()]
 
 
 def _declared_labels(dataset: Any) -> np.ndarray | None:

@@ -1,7 +1,7 @@
 """Examples as a reader found them, before classes are numbered and columns are scaled."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,12 @@ import torch
 
 from distopt.data.batch import map_inputs, parts
 from distopt.data.schema import Schema
-from distopt.data.source import HELD_OUT_SHARE, Source
+from distopt.data.source import Source
 from distopt.errors import InputError
 
 LABEL_NAMES = ("label", "labels", "target", "targets", "class", "y")
 CHANNEL_COUNTS = (1, 3, 4)
+HELD_OUT_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,16 @@ class Examples:
     names: tuple[str, ...] | None = None
     """The names of the labels 0, 1, 2..."""
     columns: tuple[str, ...] | None = None
+    categories: dict[str, tuple[str, ...]] = field(default_factory=dict)
     label: str | None = None
+    white: int = Schema.model_fields["white"].default
+    from_file: bool = False
+    """Whether the labels were read from a file, as opposed to given in Python."""
+    weights: np.ndarray | None = None
+    """Each example's chance to be drawn for training."""
     lazy: Callable[[Schema], Source] | None = None
+    count: int | None = None
+    """The number of lazy examples; of a stream, those that have been looked at."""
     all_labels: bool = True
     """Whether `labels` holds every label that the data has."""
     ragged: bool = False
@@ -55,6 +64,12 @@ class Examples:
     """These two read the data's own splits."""
     origins: Sequence[str] | None = None
     """Where each example came from: a file, or a file and a line."""
+    files: Sequence[str] | None = None
+    """Each example's file, named as it would be wherever the data's folder is."""
+
+    @property
+    def size(self) -> int:
+        return self.count or len(parts(self.inputs)[0])
 
 
 def take_rows(examples: Examples, rows: np.ndarray | slice) -> Examples:
@@ -64,8 +79,19 @@ def take_rows(examples: Examples, rows: np.ndarray | slice) -> Examples:
 
 
 def example_bytes(examples: Examples) -> int:
-    """The memory that one example's inputs take."""
-    return max(1, sum(part[:1].nbytes for part in parts(examples.inputs)))
+    """The memory that one example's inputs take, with its targets if they are images or such."""
+    arrays = parts(examples.inputs)
+    if examples.labels is not None and examples.labels.ndim > 2:
+        arrays = [*arrays, examples.labels]
+    return max(1, sum(part[:1].nbytes for part in arrays))
+
+
+def with_labels(probe: Examples, blocks: list[np.ndarray], complete: bool) -> Examples:
+    """`probe` with the labels of many batches, unless each batch's have a shape of their own."""
+    assert probe.labels is not None
+    if any(block.shape[1:] != probe.labels.shape[1:] for block in blocks):
+        return replace(probe, all_labels=False, ragged=True)
+    return replace(probe, labels=np.concatenate(blocks), all_labels=complete)
 
 
 def as_array(values: Any) -> np.ndarray:

@@ -5,7 +5,9 @@ import math
 import re
 import struct
 import zlib
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +19,24 @@ _IMAGES = re.compile(r"images[-._]idx\d[-._]\w+(\.gz)?$", re.IGNORECASE)
 _TEST = re.compile(r"t10k|test", re.IGNORECASE)
 
 
+def _files(folder: Path) -> list[Path]:
+    """One of each file that is there twice: plain and gzipped, or in a folder of its own name."""
+    found: dict[str, Path] = {}
+    for path in sorted(folder.glob("[!.]*"), key=lambda path: (path.is_dir(), path.name)):
+        name = _spelt(path)
+        for file in sorted(path.iterdir()) if "idx" in name and path.is_dir() else [path]:
+            if file.is_file() and _spelt(file) == name:
+                found.setdefault(name, file)
+    return sorted(found.values(), key=lambda path: path.name)
+
+
+def _spelt(path: Path) -> str:
+    return re.sub(r"[._]", "-", path.name.lower().removesuffix(".gz"))
+
+
 def image_files(folder: Path) -> list[Path]:
-    """The IDX image files in `folder`; of a file and its gzipped twin, the plain one."""
-    files = {path for path in folder.glob("[!.]*") if _IMAGES.search(path.name) and path.is_file()}
-    return sorted(
-        path for path in files if path.suffix != ".gz" or path.with_suffix("") not in files
-    )
+    """The IDX image files in `folder`."""
+    return [path for path in _files(folder) if _IMAGES.search(path.name)]
 
 
 def read_idx(path: Path) -> np.ndarray:
@@ -43,18 +57,18 @@ def read_idx(path: Path) -> np.ndarray:
     return np.frombuffer(content, _TYPES[code]).reshape(shape)
 
 
-def _read_pair(images: Path, request: Request, **details: object) -> Examples:
+def _read_pair(folder: Path, images: Path, request: Request, **details: object) -> Examples:
     labels = None
     if request.labelled:
         pattern = _IMAGES.sub("", images.name).lower() + "labels"
-        twins = sorted(p for p in images.parent.iterdir() if p.name.lower().startswith(pattern))
+        twins = [path for path in _files(folder) if path.name.lower().startswith(pattern)]
         if not twins:
             raise InputError(f"{images} has no file of labels ({pattern}-idx1-ubyte) beside it.")
         labels = read_idx(twins[0])
     return from_stored_images(read_idx(images), labels, **details)
 
 
-def read_idx_folder(folder: Path, request: Request, **details: object) -> Examples:
+def read_idx_folder(folder: Path, request: Request, **details: Any) -> Examples:
     """The training pair of files, with the `t10k` or `test` pair as its test split."""
     files = image_files(folder)
     tests = [path for path in files if _TEST.search(path.name)]
@@ -65,7 +79,6 @@ def read_idx_folder(folder: Path, request: Request, **details: object) -> Exampl
             "Give each data set a folder of its own."
         )
     if trains and tests:
-        return _read_pair(
-            trains[0], request, test=lambda asked: _read_pair(tests[0], asked, **details), **details
-        )
-    return _read_pair(files[0], request, **details)
+        test = partial(_read_pair, folder, tests[0], **details)
+        return _read_pair(folder, trains[0], request, test=test, **details)
+    return _read_pair(folder, files[0], request, **details)

@@ -1,12 +1,17 @@
 """Image files, loose or in a folder for each class."""
 
+import math
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
+import psutil
 from PIL import ExifTags, Image, ImageOps
 
 from distopt.data import source
@@ -20,6 +25,10 @@ SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", "
 SUFFIXES |= {".ppm", ".pgm", ".pbm"}
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 LONGEST_SIDE = 256
+_THREADS = 8
+_THREADED_PIXELS = 1 << 14  # smaller images are decoded faster than threads take turns
+_BATCH = 256
+_UNDECODED = "[\udc80-\udcff]"
 
 
 def visible(folder: Path) -> list[Path]:
@@ -50,27 +59,42 @@ def _opened(path: str) -> Iterator[Image.Image]:
         raise InputError(f"Cannot read the image {path}: {error}.") from error
 
 
-def _header(path: str) -> tuple[int, int, int]:
-    """Channels, height and width of the upright image."""
+def _header(path: str) -> tuple[int, int, int, bool]:
+    """Channels, height and width of the upright image, and whether it has 16 bits."""
     with _opened(path) as image:
         channels = 1 if Image.getmodebase(image.mode) == "L" else 3
         # A PNG would be decoded just to look for its orientation.
         turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
-        return channels, *(image.size if turned else image.size[::-1])
+        return channels, *(image.size if turned else image.size[::-1]), image.mode.startswith("I")
 
 
-def _decode(path: str, shape: tuple[int, ...]) -> np.ndarray:
+def _brightest(path: str) -> int:
+    with _opened(path) as image:
+        return int(np.asarray(image).max())
+
+
+def _white(paths: list[str], deep: np.ndarray) -> int:
+    """Cameras and scanners fill only some of 16 bits. All of a data set is scaled alike."""
+    with ThreadPoolExecutor(_THREADS) as pool:
+        bits = max(pool.map(_brightest, compress(paths, deep)), default=65535).bit_length()
+    if bits > 12 and not deep.all():  # beside 8-bit files, these are ordinary dark pictures
+        bits = 16
+    return 2 ** min(max(bits, 8), 16) - 1
+
+
+def _decode(path: str, shape: tuple[int, ...], white: int) -> np.ndarray:
     """uint8 pixels of `shape`: upright, on white where transparent, stretched to fit."""
     channels, height, width = shape
     with _opened(path) as image:
         image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I"):  # 16 bits, which `convert` would clip.
-            image = Image.fromarray((np.asarray(image) // 257).clip(0, 255).astype(np.uint8))
+            levels = np.asarray(image).clip(0, white).astype(np.int32) * 255 // white
+            image = Image.fromarray(levels.astype(np.uint8))
         elif image.mode == "F":
             raise ValueError("its pixels are floats of no known range; pass them as an array")
         if image.has_transparency_data and channels != 4:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
+            paper = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(paper, image.convert("RGBA"))
         image = image.convert(_MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
@@ -79,7 +103,7 @@ def _target_shape(headers: np.ndarray, request: Request) -> tuple[int, ...]:
     """The model's or the user's shape; else the median size, in colour if any image is."""
     shape = (request.schema and request.schema.input_shape) or request.image_shape
     if not shape:
-        sides = np.sort(headers[:, 1:], axis=0)[len(headers) // 2]
+        sides = np.sort(headers[:, 1:3], axis=0)[len(headers) // 2]
         sides = np.maximum(np.round(sides * min(1, LONGEST_SIDE / sides.max())), 1)
         return int(headers[:, 0].max()), int(sides[0]), int(sides[1])
     shape = (1, *shape) if len(shape) == 2 else tuple(shape)
@@ -87,6 +111,11 @@ def _target_shape(headers: np.ndarray, request: Request) -> tuple[int, ...]:
         raise InputError(
             f"Image files cannot be brought to the shape {shape}. It must be (channels, height, "
             "width), with 1, 3 or 4 channels."
+        )
+    if (need := 4 * _BATCH * math.prod(shape)) > psutil.virtual_memory().total:
+        raise InputError(
+            f"image_shape={shape} is too large: a batch of {_BATCH} such images needs "
+            f"{need // 10**9:,} GB, more than this machine's memory."
         )
     return shape
 
@@ -96,24 +125,34 @@ class _Fetch:
     paths: Sequence[str]
     labels: np.ndarray | None
     shape: tuple[int, ...]
+    white: int
+    threads: int
 
-    def __call__(self, rows: np.ndarray) -> Examples:
+    def __call__(self, rows: np.ndarray, key: tuple[int, ...] = ()) -> Examples:
         pixels = np.empty((len(rows), *self.shape), np.uint8)
-        for place, row in enumerate(rows.tolist()):
-            pixels[place] = _decode(self.paths[row], self.shape)
+
+        def fill(places: np.ndarray) -> None:
+            for place in places.tolist():
+                pixels[place] = _decode(self.paths[rows[place]], self.shape, self.white)
+
+        with ThreadPoolExecutor(self.threads) as pool:  # Pillow decodes outside Python's lock
+            list(pool.map(fill, np.array_split(np.arange(len(rows)), self.threads)))
         return Examples(pixels, None if self.labels is None else self.labels[rows])
 
 
 def read_images(files: Sequence[Path], labels: np.ndarray | None, request: Request) -> Examples:
     """The images in `files`, decoded now if they fit in memory."""
     paths, rows = [str(file.absolute()) for file in files], np.arange(len(files))
-    shape = _target_shape(np.array([_header(path) for path in paths]), request)
-    fetch = _Fetch(paths, labels, shape)
-    if len(paths) * np.prod(shape) <= source.MEMORY_LIMIT:
+    headers = np.array([_header(path) for path in paths])
+    shape = _target_shape(headers, request)
+    white = request.schema.white if request.schema else _white(paths, headers[:, 3])
+    large = np.median(headers[:, 1] * headers[:, 2]) >= _THREADED_PIXELS
+    fetch = _Fetch(paths, labels, shape, white, _THREADS if large else 1)
+    if len(paths) * math.prod(shape) <= source.MEMORY_LIMIT:
         examples = fetch(rows)
     else:
         examples = lazily(fetch(probe_rows(len(paths))), fetch, rows)
-    return replace(examples, labels=labels, origins=[str(file) for file in files])
+    return replace(examples, labels=labels, white=white, origins=[str(file) for file in files])
 
 
 def read_image_folder(folder: Path, request: Request) -> Examples:
@@ -128,9 +167,12 @@ def read_image_folder(folder: Path, request: Request) -> Examples:
             "class, such as cat/1.png and dog/2.jpg."
         )
     names = [unicodedata.normalize("NFC", file.relative_to(folder).parts[0]) for file in files]
+    if request.labelled and (odd := [name for name in set(names) if re.search(_UNDECODED, name)]):
+        raise InputError(f"The name of the class folder {odd[0]!a} is not UTF-8. Rename it.")
     if request.labelled and request.schema is None and len(set(names)) == 1:
         raise InputError(
             f"{folder} has images in only one subfolder, {names[0]!r}, and each subfolder is a "
             "class. Give the folder that holds one subfolder for each class."
         )
-    return read_images(files, np.array(names) if request.labelled else None, request)
+    examples = read_images(files, np.array(names) if request.labelled else None, request)
+    return replace(examples, files=[file.relative_to(folder).as_posix() for file in files])

@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections.abc import Iterable
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,20 +14,21 @@ from distopt.data.arrays import ArraySource
 from distopt.data.batch import parts
 from distopt.data.examples import Request, check_fits
 from distopt.data.prepare import to_source
-from distopt.data.read import read_path
+from distopt.data.read import is_frame, read, read_path
 from distopt.data.schema import Schema
 from distopt.data.source import Source
 from distopt.errors import InputError
 
 
-def load_inputs(
-    paths: Iterable[str | os.PathLike[str]], schema: Schema
-) -> tuple[list[str], Source]:
-    """A name for each example in image files, folders, .npz, .npy and CSV files, and the examples.
+def load_inputs(paths: Any, schema: Schema) -> tuple[list[str], Source]:
+    """A name for each example in some files and folders, or in a DataFrame, and the examples.
 
-    Labels in the files are passed over, and the targets are zeros.
+    Labels are passed over, and the targets are zeros.
     """
     request = Request(schema, labelled=False, label=schema.label)
+    if is_frame(paths):
+        return list(map(str, paths.index)), to_source(read(paths, request), schema)
+    paths = [paths] if isinstance(paths, str | os.PathLike) else paths
     files = [file for path in paths for file in _expand(Path(path).expanduser())]
     if not files:
         raise InputError("Name at least one file or folder to predict on.")

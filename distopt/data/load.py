@@ -1,23 +1,22 @@
 """From what the user gave to training, validation and test sources with one schema."""
 
-import hashlib
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from distopt.data.batch import Batch, parts
-from distopt.data.examples import Examples, Request, take_rows
-from distopt.data.labels import find_classes, infer_task
-from distopt.data.prepare import to_batch, to_source
+from distopt.data import labels
+from distopt.data.examples import Examples, Request
+from distopt.data.holdout import fingerprint, hold_out
+from distopt.data.prepare import to_source
 from distopt.data.read import read
-from distopt.data.schema import Schema, Task
-from distopt.data.source import Source, held_out
-from distopt.errors import InputError
-
-Outputs = int | Callable[[Batch], int | None] | None
-_SCALINGS = {"uint8": "1/255", "int64": "integer", "bool": "integer"}
+from distopt.data.scaling import describe_inputs
+from distopt.data.schema import HeldOut, Schema
+from distopt.data.source import IndexedSource, Source
+from distopt.data.weighted import WeightedSource
 
 
 @dataclass(frozen=True)
@@ -26,55 +25,127 @@ class Data:
 
     train: Source
     val: Source
+    """`train` itself, if that has too few examples to hold any out."""
     test: Source | None
     schema: Schema
     fingerprint: str
 
 
-def load_data(
+@dataclass(frozen=True)
+class RawData:
+    """A run's data before it is settled what the targets are."""
+
+    train: Examples
+    val: Examples | np.ndarray
+    """The validation examples, or a mask of those that are held out of `train`."""
+    test: Any
+    request: Request
+    schema: Schema
+    """It describes only the inputs, unless it is an earlier run's."""
+
+    @cached_property
+    def label_sets(self) -> list[np.ndarray]:
+        """The training labels, and then the validation labels if they are of the same kind."""
+        given = [self.train, self.val] if isinstance(self.val, Examples) else [self.train]
+        sets = [labels.plain(each.labels) for each in given if each.labels is not None]
+        return [each for each in sets if (each.dtype.kind == "U") == (sets[0].dtype.kind == "U")]
+
+    def as_classes(self, outputs: int | None = None) -> Schema:
+        """The schema in which labels are numbered, for a model with so many `outputs`."""
+        train = self.train
+        return labels.as_classes(
+            self.schema, self.label_sets, outputs, train.names, train.all_labels
+        )
+
+    def as_quantities(self) -> Schema:
+        """The schema in which targets are rows of floats."""
+        return labels.as_quantities(self.schema, self.label_sets[0])
+
+    def as_given(self) -> Schema:
+        """The schema in which targets stay as they are."""
+        return labels.as_given(self.schema, self.label_sets, self.train.ragged)
+
+    def guess(self, errors: bool = False) -> Schema:
+        """The schema that the labels suggest. `errors` says that the loss suits quantities.
+
+        With such a loss, only a few labels of images are classes: the surveys compare them one-hot.
+        """
+        given, images = self.label_sets[0], len(self.schema.input_shape or ()) == 3
+        if not labels.could_be_classes(given) or (
+            errors and not images and given.dtype.kind != "U"
+        ):
+            return self.as_quantities()
+        if given.dtype.kind == "U" or self.train.names:
+            return self.as_classes()
+        if not labels.look_like_quantities(given, images):
+            return self.as_classes()
+        if not errors:
+            warnings.warn(
+                f"The targets are whole numbers with {len(np.unique(given)):,} different values, "
+                "and are taken as quantities. If they are classes, set loss=cross-entropy.",
+                stacklevel=2,
+            )
+        return self.as_quantities()
+
+    def apply(self, schema: Schema) -> Data:
+        """The data as `schema` describes it."""
+        whole = train = to_source(self.train, schema)
+        digest, weights = fingerprint(self.train, whole.size), self.train.weights
+        if isinstance(self.val, Examples):
+            val = to_source(self.val, schema)
+            digest += fingerprint(self.val, val.size)
+        elif self.val.any():
+            train, val = whole.split(self.val)
+            weights = None if weights is None else weights[~self.val]
+        else:
+            val = whole
+        if weights is not None:
+            assert isinstance(train, IndexedSource)
+            train = WeightedSource(train, weights)
+        test = _read_split(self.test, self.train.test, replace(self.request, schema=schema))
+        return Data(train, val, to_source(test, schema) if test else None, schema, digest)
+
+
+def read_data(
     data: Any,
     val: Any = None,
     test: Any = None,
     *,
     seed: int = 0,
     schema: Schema | None = None,
+    held_out: HeldOut | None = None,
     labelled: bool = True,
     label: str | None = None,
-    outputs: Outputs = None,
-    task: Task | None = None,
-    errors: bool = False,
     image_shape: tuple[int, int, int] | None = None,
-) -> Data:
-    """Read and check the data. Without `val`, a seeded share of `data` is held out.
+) -> RawData:
+    """Read the data. Without `val`, a seeded share of `data` is held out.
 
-    `schema` imposes an earlier run's classes and preprocessing. `label` names a table's label
-    column or a dict's label key. `outputs` is the model's width, or finds it from a batch whose
-    targets are zeros. `task` settles whether whole numbers are classes or quantities, and
-    `errors` says that the loss suits quantities.
-    `image_shape` is the channels, height and width to which image files are brought.
+    `schema` imposes an earlier run's classes, preprocessing and held-out examples; `held_out` only
+    the last. `label` names a table's label column or a dict's label key. `image_shape` is the
+    channels, height and width of image files, or of a table's pixels.
     """
-    labelled = labelled and (schema.task if schema else task) != "unlabelled"
+    if schema:
+        labelled, held_out = schema.task != "unlabelled", schema.held_out or HeldOut()
     request = Request(schema, labelled, label or (schema.label if schema else None), image_shape)
     examples = read(data, request)
-    splits = val is None and examples.val is None
-    described = schema or _describe_inputs(examples, request, seed if splits else None)
+    held, record = np.zeros(examples.size, bool), HeldOut(size=examples.size)
+    if val is None and examples.val is None:
+        held, record = hold_out(examples, seed, held_out)
+    described = schema or describe_inputs(examples, request, held)
+    described = described.model_copy(update={"held_out": record})
     request = replace(request, schema=described, label=examples.label or request.label)
-    val_examples = _read_split(val, examples.val, request)
-    if schema is None and labelled:
-        described = _describe_targets(described, examples, val_examples, outputs, task, errors)
+    validation = _read_split(val, examples.val, request) or held
+    return RawData(examples, validation, test, request, described)
 
-    train = to_source(examples, described)
-    fingerprint = _fingerprint(examples, train)
-    if val_examples:
-        validation = to_source(val_examples, described)
-        fingerprint += _fingerprint(val_examples, validation)
-    elif train.size == 1:
-        raise InputError("The data set has one example, so none can be held out. Give `val`.")
-    else:
-        train, validation = train.split(seed, examples.share)
-    test_examples = _read_split(test, examples.test, replace(request, schema=described))
-    tests = to_source(test_examples, described) if test_examples else None
-    return Data(train, validation, tests, described, fingerprint)
+
+def load_data(data: Any, val: Any = None, test: Any = None, **options: Any) -> Data:
+    """The data as a built-in model gets it under the default loss. `read_data` has the options."""
+    raw = read_data(data, val, test, **options)
+    if options.get("schema") or not raw.request.labelled:
+        return raw.apply(raw.schema)
+    schema = raw.guess()
+    labels.announce_renumbering(schema)
+    return raw.apply(schema)
 
 
 def _read_split(
@@ -90,62 +161,3 @@ def load_examples(data: Any, schema: Schema) -> Source:
     request = Request(schema, schema.task != "unlabelled", schema.label)
     examples = read(data, request)
     return to_source(examples.test(request) if examples.test else examples, schema)
-
-
-def _describe_inputs(examples: Examples, request: Request, split_seed: int | None) -> Schema:
-    inputs = examples.inputs
-    fields: dict[str, Any] = {"task": "unlabelled", "label": examples.label or request.label}
-    if isinstance(inputs, np.ndarray):
-        fields["scaling"] = _SCALINGS.get(inputs.dtype.name, "none")
-        if fields["scaling"] == "none" and inputs.size and inputs.min() >= 0 and inputs.max() <= 1:
-            fields["scaling"] = "unit"
-        if not examples.ragged:
-            fields["input_shape"] = inputs.shape[1:]
-    if examples.columns:
-        if split_seed is not None and len(inputs) > 1:
-            inputs = inputs[~held_out(len(inputs), split_seed, examples.share)]
-        std = np.where(np.ptp(inputs, axis=0) > 0, inputs.std(axis=0), 1.0)
-        fields |= {"scaling": "standardise", "columns": examples.columns}
-        fields |= {"mean": inputs.mean(axis=0).tolist(), "std": std.tolist()}
-    return Schema(**fields)
-
-
-def _describe_targets(
-    schema: Schema,
-    train: Examples,
-    val: Examples | None,
-    outputs: Outputs,
-    task: Task | None,
-    errors: bool,
-) -> Schema:
-    assert train.labels is not None
-    if callable(outputs):
-        outputs = outputs(
-            to_batch(replace(take_rows(train, slice(8)), columns=train.columns), schema)
-        )
-    images = len(schema.input_shape or ()) == 3
-    if (task or infer_task(train.labels, outputs, errors, images)) == "regression":
-        width = train.labels.size // len(train.labels)
-        return schema.model_copy(update={"task": "regression", "outputs": width})
-    label_sets = [train.labels]
-    # Validation data may bring a class that training lacks, but not another way to write labels.
-    if val and val.labels is not None and _is_text(val.labels) == _is_text(train.labels):
-        label_sets.append(val.labels)
-    classes = find_classes(label_sets, outputs, train.names, train.all_labels)
-    update = {"task": "classification", "classes": classes, "outputs": len(classes)}
-    return schema.model_copy(update=update)
-
-
-def _is_text(labels: np.ndarray) -> bool:
-    return labels.dtype.kind in "USO"
-
-
-def _fingerprint(examples: Examples, source: Source) -> str:
-    """A digest of the size, the labels and about a thousand evenly spaced inputs."""
-    digest = hashlib.sha256(str(source.size).encode())
-    for part in parts(examples.inputs):
-        digest.update(part[:: max(1, len(part) // 1000)].tobytes())
-    if examples.labels is not None:
-        labels = examples.labels
-        digest.update((labels.astype(str) if labels.dtype.kind == "O" else labels).tobytes())
-    return digest.hexdigest()[:16]

@@ -1,7 +1,7 @@
-"""A DataLoader's data set, `collate_fn` and choice of examples. Its batching is not used."""
+"""A DataLoader's data set, `collate_fn`, workers and choice of examples, but not its batches."""
 
-import warnings
 from collections.abc import Iterator, Sized
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from operator import itemgetter
@@ -12,10 +12,12 @@ from torch.utils import data
 
 from distopt.data.batch import map_inputs, parts
 from distopt.data.datasets import read_dataset
-from distopt.data.examples import Examples, Request
+from distopt.data.examples import Examples, Request, as_array
 from distopt.data.items import Collator, separate
 from distopt.data.seeding import Generators
 from distopt.data.streams import read_stream
+from distopt.data.workers import Workers
+from distopt.errors import InputError
 
 _WHOLE_SET = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler)
 
@@ -34,19 +36,30 @@ def read_loader(loader: data.DataLoader, request: Request) -> Examples:
     collator = Collator(request, loader.collate_fn if custom else None)
     if isinstance(loader.dataset, data.IterableDataset):
         return read_iterable(loader.dataset, collator)
-    return read_dataset(loader.dataset, collator, _sampled_rows(loader))
+    sampler = _sampler(loader)
+    workers = Workers(loader) if loader.num_workers else None
+    examples = read_dataset(loader.dataset, collator, _sampled_rows(sampler, loader), workers)
+    return replace(examples, weights=_weights(sampler, examples.size))
 
 
-def _sampled_rows(loader: Any) -> np.ndarray | None:
-    """The examples that a sampler picks, as `SubsetRandomSampler` does; None for all."""
+def _sampler(loader: Any) -> Any:
     plain = type(loader.batch_sampler) is data.BatchSampler
-    sampler = loader.batch_sampler.sampler if plain else chain.from_iterable(loader.batch_sampler)
-    if isinstance(sampler, data.WeightedRandomSampler):
-        warnings.warn(
-            "The DataLoader's sampling weights are not used: every example is drawn equally "
-            "often. Weight the classes in the loss instead.",
-            stacklevel=2,
-        )
+    return loader.batch_sampler.sampler if plain else chain.from_iterable(loader.batch_sampler)
+
+
+def _weights(sampler: Any, size: int) -> np.ndarray | None:
+    if not isinstance(sampler, data.WeightedRandomSampler):
+        return None
+    weights = as_array(sampler.weights)
+    if len(weights) != size:
+        raise InputError(f"The sampler has {len(weights)} weights for {size} examples.")
+    if not sampler.replacement and len(sampler) >= np.count_nonzero(weights):
+        return np.sign(weights)  # each is drawn once in an epoch
+    return weights
+
+
+def _sampled_rows(sampler: Any, loader: Any) -> np.ndarray | None:
+    """The examples that a sampler picks, as `SubsetRandomSampler` does; None for all."""
     if isinstance(sampler, _WHOLE_SET):
         return None
     with Generators(0).active():  # A sampler may repeat examples, even for ever.

@@ -45,7 +45,7 @@ class _Fetch:
     inputs: Any
     labels: np.ndarray | None
 
-    def __call__(self, rows: np.ndarray) -> Examples:
+    def __call__(self, rows: np.ndarray, key: tuple[int, ...] = ()) -> Examples:
         labels = None if self.labels is None else self.labels[rows]
         return from_arrays(map_inputs(lambda part: part[rows], self.inputs), labels)
 

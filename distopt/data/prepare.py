@@ -1,5 +1,6 @@
 """Applying a schema to examples: their shape, their scale and their class numbers."""
 
+import math
 import warnings
 from typing import Any
 
@@ -39,20 +40,24 @@ def _has_bytes(examples: Examples) -> bool:
 def _in_memory(examples: Examples, schema: Schema) -> ArraySource:
     inputs, labels, names = examples.inputs, examples.labels, examples.names
     if not examples.ragged:
-        inputs = _fit_shape(inputs, schema)
+        inputs = _fit_shape(examples, schema)
     if schema.mean and schema.std:
-        inputs = inputs - np.array(schema.mean)
-        inputs /= np.array(schema.std)
-        inputs = inputs.astype(np.float32)
+        inputs = inputs - np.reshape(schema.mean, inputs.shape[1:])
+        inputs /= np.reshape(schema.std, inputs.shape[1:])
+        inputs = np.nan_to_num(inputs.astype(np.float32), copy=False)
     elif examples.columns:
+        inputs = inputs / 255 if schema.scaling == "1/255" else inputs
         inputs = inputs.astype(np.int64 if schema.scaling == "integer" else np.float32)
+    elif schema.scaling != "integer" and isinstance(inputs, np.ndarray):
+        inputs = inputs.astype(np.float32) if inputs.dtype.kind in "ib" else inputs
     named = schema.classes and (not is_numbered(schema.classes) or is_numbered(names or ()))
     if named and names and labels is not None:
         labels = np.array(names)[labels]  # The same classes may be numbered differently here.
     return ArraySource(inputs, encode(labels, len(parts(inputs)[0]), schema))
 
 
-def _fit_shape(inputs: Any, schema: Schema) -> Any:
+def _fit_shape(examples: Examples, schema: Schema) -> Any:
+    inputs = examples.inputs
     if schema.input_shape is None:
         return inputs
     if not isinstance(inputs, np.ndarray):
@@ -60,7 +65,8 @@ def _fit_shape(inputs: Any, schema: Schema) -> Any:
     shape, expected = inputs.shape[1:], schema.input_shape
     if shape == expected:
         return inputs
-    if (1, *shape) == expected or shape == (1, *expected):
+    table = (examples.columns or schema.columns) and math.prod(shape) == math.prod(expected)
+    if table or (1, *shape) == expected or shape == (1, *expected):
         return inputs.reshape(-1, *expected)
     if schema.scaling == "integer" and len(shape) == len(expected):
         return inputs  # Sequences of tokens may have any length.

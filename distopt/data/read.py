@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,6 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from distopt.data import idx, images
 from distopt.data.builtin import DATA_NAMES, read_builtin
-from distopt.data.csvs import read_csv
 from distopt.data.datasets import read_dataset
 from distopt.data.examples import Examples, Request
 from distopt.data.items import Collator, separate
@@ -26,7 +26,7 @@ from distopt.data.streams import read_stream
 from distopt.errors import InputError
 from distopt.names import import_reference, is_reference, unknown
 
-_FILE_READERS = {".npz": read_npz, ".npy": read_npy, ".csv": read_csv, ".tsv": read_csv}
+_ARRAY_READERS = {".npz": read_npz, ".npy": read_npy}
 _SPLIT_FOLDERS = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation"),
@@ -37,18 +37,43 @@ _SPLIT_FOLDERS = {
 def read(data: Any, request: Request) -> Examples:
     """The examples in `data`."""
     if isinstance(data, str) and data in DATA_NAMES:
-        return read_builtin(data, request)
+        return replace(read_builtin(data, request), from_file=True)
     if is_reference(data) and not os.path.exists(data):
         return read(import_reference(data), request)
     if isinstance(data, str | os.PathLike):
-        return read_path(Path(data).expanduser(), request)
+        return replace(read_path(Path(data).expanduser(), request), from_file=True)
+    if is_frame(data):
+        return _read_frame(data, request)
     if isinstance(data, DataLoader):
         return read_loader(data, request)
     if type(data) is TensorDataset:
         data = data.tensors
     if isinstance(data, tuple | Mapping | Tensor | np.ndarray) or _is_list_of_arrays(data):
-        return read_arrays(*separate(data, request))
+        inputs, labels = separate(data, request)
+        if is_frame(inputs) and (_has_columns(request) or not _is_plain(inputs)):
+            return _read_frame(inputs, request, labels)
+        return read_arrays(inputs, labels)
     return _read_object(data, request)
+
+
+def is_frame(data: Any) -> bool:
+    """Whether `data` is a pandas DataFrame."""
+    return "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame)
+
+
+def _read_frame(frame: Any, request: Request, labels: Any = None) -> Examples:
+    from distopt.data.tables import read_frame  # late, since actors have no use for pandas
+
+    return read_frame(frame, request, labels)
+
+
+def _is_plain(frame: Any) -> bool:
+    """Whether a DataFrame is just an array of numbers."""
+    return all(dtype.kind in "fiub" for dtype in frame.dtypes) and frame.notna().all(axis=None)
+
+
+def _has_columns(request: Request) -> bool:
+    return bool(request.schema and request.schema.columns)
 
 
 def _is_list_of_arrays(data: Any) -> bool:
@@ -62,7 +87,7 @@ def _read_object(data: Any, request: Request) -> Examples:
         return read_iterable(data, collator)
     if isinstance(data, Sized) and hasattr(data, "__getitem__"):
         if hasattr(data, "columns") and hasattr(data, "__array__"):
-            raise InputError("Give a data frame as (inputs, targets), or save it as a CSV file.")
+            raise InputError("Give a data frame as a pandas DataFrame, or as (inputs, targets).")
         return read_dataset(data, collator)
     if isinstance(data, Iterator):
         raise InputError(
@@ -95,7 +120,11 @@ def read_path(path: Path, request: Request) -> Examples:
             if path.name == str(path) and not path.suffix:
                 raise unknown("data set or folder", path.name, DATA_NAMES)
             raise InputError(f"There is no file or folder at {path}.")
-        if reader := _FILE_READERS.get(path.suffix.lower()):
+        if path.suffix.lower() in (".csv", ".tsv"):
+            from distopt.data.csvs import read_csv
+
+            return read_csv(path, request)
+        if reader := _ARRAY_READERS.get(path.suffix.lower()):
             return reader(path, request)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from error

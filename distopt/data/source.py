@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Self
 
@@ -11,10 +11,10 @@ import torch
 
 from distopt.data.batch import Batch
 
-HELD_OUT_SHARE = 0.1
-MOST_HELD_OUT = 5_000
 MEMORY_LIMIT = 2**30
 """Bytes of decoded examples that are kept in memory. Larger data is read as it is needed."""
+Draw = Callable[[int, int, int], np.ndarray]
+"""The rows of a batch, from its seed, start and count."""
 
 
 class Source(ABC):
@@ -39,9 +39,9 @@ class Source(ABC):
     def head(self, count: int) -> "Source":
         """A fixed subset of at most `count` examples."""
 
-    @abstractmethod
-    def split(self, seed: int, share: float = HELD_OUT_SHARE) -> tuple["Source", "Source"]:
-        """Training examples, and the `share` held out of them."""
+    def split(self, held: np.ndarray) -> tuple["Source", "Source"]:
+        """Training examples, and those that the mask holds out of them."""
+        raise NotImplementedError
 
     @property
     def nbytes(self) -> int:
@@ -61,12 +61,6 @@ def shuffled(size: int, *key: int) -> np.ndarray:
     return np.random.default_rng([part % 2**64 for part in key]).permutation(size)
 
 
-def held_out(size: int, seed: int, share: float = HELD_OUT_SHARE) -> np.ndarray:
-    """A mask of the examples that go to validation."""
-    count = min(max(round(size * share), 1), MOST_HELD_OUT)
-    return shuffled(size, seed) < count
-
-
 class IndexedSource(Source):
     """Examples that can be fetched by number."""
 
@@ -81,13 +75,20 @@ class IndexedSource(Source):
         """A source of the examples numbered `rows`."""
 
     def batch(self, seed: int, start: int, count: int) -> Batch:
+        return self.serve(self._draw, seed, start, count)
+
+    def serve(self, draw: Draw, seed: int, start: int, count: int) -> Batch:
+        """The batch whose rows `draw` chooses."""
+        return self.take(draw(seed, start, count), (seed, start))
+
+    def _draw(self, seed: int, start: int, count: int) -> np.ndarray:
         if count >= self.size:
-            return self.take(np.arange(self.size), (seed, start))
+            return np.arange(self.size)
         epoch, offset = divmod(start, self.size)
         rows = shuffled(self.size, seed, epoch, 1)[offset : offset + count]
         if missing := count - len(rows):
             rows = np.concatenate([rows, shuffled(self.size, seed, epoch + 1, 1)[:missing]])
-        return self.take(rows, (seed, start))
+        return rows
 
     def chunks(self, count: int) -> Iterator[Batch]:
         for start in range(0, self.size, count):
@@ -98,6 +99,5 @@ class IndexedSource(Source):
             return self
         return self.subset(np.sort(shuffled(self.size, 0, 0, 2)[:count]))
 
-    def split(self, seed: int, share: float = HELD_OUT_SHARE) -> tuple[Source, Source]:
-        held = held_out(self.size, seed, share)
+    def split(self, held: np.ndarray) -> tuple[Source, Source]:
         return self.subset(np.flatnonzero(~held)), self.subset(np.flatnonzero(held))

@@ -13,14 +13,14 @@ import numpy as np
 from distopt.data import source
 from distopt.data.batch import Batch
 from distopt.data.datasets import MOST_SCANNED, DatasetFetch, read_dataset, unrepeatable
-from distopt.data.examples import Examples, as_array, example_bytes
+from distopt.data.examples import Examples, as_array, example_bytes, with_labels
 from distopt.data.items import Collator, same
 from distopt.data.lazy import PROBE, LazySource
 from distopt.data.prefetch import MOST_SEEDS, Prefetcher, reading
 from distopt.data.prepare import to_batch
 from distopt.data.schema import Schema
 from distopt.data.seeding import Generators
-from distopt.data.source import HELD_OUT_SHARE, Source, held_out, shuffled
+from distopt.data.source import Source, shuffled
 from distopt.errors import InputError
 
 WINDOW, WINDOW_BYTES = 8192, 2**26
@@ -83,10 +83,10 @@ def read_stream(
             raise unrepeatable("stream")
         if probe.labels is not None:
             labels = [as_array(collator(block).labels) for block in _blocks(iter(items), 128)]
-            probe = replace(probe, labels=np.concatenate(labels), all_labels=ended)
+            probe = with_labels(probe, labels, ended)
     random = generators.used or collation.used
     stream = replace(stream, random=random, item_bytes=item_bytes, scanned=len(items))
-    return replace(probe, lazy=partial(StreamSource, stream))
+    return replace(probe, lazy=partial(StreamSource, stream), count=len(items))
 
 
 class _Cursor:
@@ -124,14 +124,15 @@ class StreamSource(Source):
         return vars(self) | {"_cursors": {}, "_prefetcher": Prefetcher()}
 
     def batch(self, seed: int, start: int, count: int) -> Batch:
-        if self.stream.random:  # See `LazySource.batch`.
+        if self.stream.random:  # See `LazySource.serve`.
             return self._read(seed, start, count)
         return self._prefetcher.get(self._read, seed, start, count)
 
     def chunks(self, count: int) -> Iterator[Batch]:
         items = self._pass(0)
-        for number, block in enumerate(_blocks(islice(items, self._longest), count)):
-            yield self._collated(block, number)
+        together = self._longest if self.schema.padded else count  # See `LazySource.chunks`.
+        for number, block in enumerate(_blocks(islice(items, self._longest), together)):
+            yield from self._collated(block, number).split(count)
         if self.stream.length is None and list(islice(items, 1)):
             warnings.warn(
                 f"Only the first {LONGEST_PASS:,} examples of a stream without a length are "
@@ -143,10 +144,7 @@ class StreamSource(Source):
         affordable = max(source.MEMORY_LIMIT // self.stream.item_bytes, 1)
         return self._kept(list(islice(self._pass(0), min(count, affordable))))
 
-    def split(self, seed: int, share: float = HELD_OUT_SHARE) -> tuple[Self, Source]:
-        if self.stream.scanned == 1:
-            raise InputError("The stream has one example, so none can be held out. Give `val`.")
-        held = held_out(self.stream.scanned, seed, share)
+    def split(self, held: np.ndarray) -> tuple[Self, Source]:
         train = copy.copy(self)
         train._held = frozenset(np.flatnonzero(held).tolist())
         return train, self._kept(list(compress(self._pass(0), held)))

@@ -20,7 +20,14 @@ def build_model(spec: Any, schema: Schema, seed: int) -> nn.Module:
     if isinstance(spec, nn.Module):
         return _copy(spec)
     with Generators(seed).active():
-        return build_named(spec, schema) if isinstance(spec, str) else _call(spec)
+        if not isinstance(spec, str):
+            return _call(spec)
+        try:
+            return build_named(spec, schema)
+        except (RuntimeError, MemoryError) as error:  # from torch's allocator
+            raise InputError(
+                f"The model {spec!r} is too large for inputs of shape {schema.input_shape}: {error}"
+            ) from error
 
 
 def _copy(model: nn.Module) -> nn.Module:

@@ -3,30 +3,52 @@
 A measure maps outputs `[n, B, ...]` and targets `[B, ...]` to `[n]` without waiting for the device.
 Classes are on the axis after the batch, as in torch. They are moved in front of the batch here,
 because torch reduces a short last axis some twenty times more slowly.
+Examples whose label is `IGNORED` do not count.
 
 A `needs_` function takes one candidate's outputs, and says what is wrong with the batch, or None.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from distopt.data.labels import squeezed
+from distopt.data.schema import IGNORED
 
-def _squeezed(shape: Sequence[int]) -> list[int]:
-    return [size for size in shape if size != 1]
 
-
-def _paired(shape: Sequence[int], targets: Tensor) -> bool:
+def paired(shape: Sequence[int], targets: Tensor) -> bool:
     """Whether each output has a target of its own."""
-    return _squeezed(shape) == _squeezed(targets.shape)
+    return squeezed(shape) == squeezed(targets.shape)
 
 
-def _labelled(shape: Sequence[int], targets: Tensor) -> bool:
-    """Whether the outputs are scores of several classes and the targets their labels."""
-    several = len(shape) > 1 and shape[1] > 1
-    return several and not targets.is_floating_point() and _paired((shape[0], *shape[2:]), targets)
+def labelled(shape: Sequence[int], targets: Tensor) -> bool:
+    """Whether the outputs could be scores of several classes, and the targets their labels."""
+    return len(shape) > 1 and shape[1] > 1 and paired((shape[0], *shape[2:]), targets)
+
+
+def single(shape: Sequence[int], targets: Tensor) -> bool:
+    """Whether each target could be one of two classes, with one output to score it."""
+    return (len(shape) == 1 or shape[1] == 1) and paired(shape, targets)
+
+
+def is_whole(targets: Tensor) -> bool:
+    return not targets.is_floating_point() or bool((targets % 1 == 0).all())
+
+
+def is_binary(targets: Tensor) -> bool:
+    return bool(((targets == 0) | (targets == 1)).all())
+
+
+def are_probabilities(scores: Tensor) -> bool:
+    """Whether `[B, C, ...]` is a distribution over the classes, as a softmax gives."""
+    return bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-4).all())
+
+
+def probabilities(outputs: Tensor) -> Tensor:
+    """Of the classes in `[B, C, ...]`, whether or not the model ends in a softmax."""
+    return outputs if are_probabilities(outputs) else outputs.softmax(1)
 
 
 def _classes_first(outputs: Tensor) -> Tensor:
@@ -36,9 +58,12 @@ def _classes_first(outputs: Tensor) -> Tensor:
 
 def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
     logs = _classes_first(outputs).log_softmax(1)
-    if targets.is_floating_point():
-        return -(logs * _classes_first(targets[None]).to(logs)).sum(1).mean(1)
-    return -logs.gather(1, targets.flatten().long().expand(len(logs), 1, -1)).mean((1, 2))
+    if paired(outputs.shape[1:], targets):
+        wanted = _classes_first(targets[None]).to(logs)
+        return -(logs.masked_fill(wanted == 0, 0) * wanted).sum(1).mean(1)
+    labels = targets.flatten().long()
+    picked = logs.gather(1, labels.clamp_min(0).expand(len(logs), 1, -1))
+    return -_mean_of_known(picked[:, 0], labels)
 
 
 def binary_cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -47,20 +72,27 @@ def binary_cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
     return functional.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean(1)
 
 
-def _errors(outputs: Tensor, targets: Tensor) -> Tensor:
-    """`[n, outputs]`: each output less its target. Labels are compared one-hot."""
-    if _paired(outputs.shape[1:], targets):
-        return outputs.flatten(1) - targets.flatten().to(outputs)
-    one_hot = torch.arange(outputs.shape[2], device=targets.device)[:, None] == targets.flatten()
-    return (_classes_first(outputs) - one_hot.to(outputs)).flatten(1)
+def _mean_error(size: Callable[[Tensor], Tensor], outputs: Tensor, targets: Tensor) -> Tensor:
+    """The mean `size` of each output less its target. Labels are compared one-hot."""
+    if paired(outputs.shape[1:], targets):
+        return size(outputs.flatten(1) - targets.flatten().to(outputs)).mean(1)
+    labels = targets.flatten().long()
+    one_hot = torch.arange(outputs.shape[2], device=targets.device)[:, None] == labels
+    errors = size(_classes_first(outputs) - one_hot.to(outputs)).mean(1)
+    return _mean_of_known(errors, labels)
+
+
+def _mean_of_known(values: Tensor, labels: Tensor) -> Tensor:
+    known = labels != IGNORED
+    return values.where(known, 0).sum(1) / known.sum()
 
 
 def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
-    return _errors(outputs, targets).square().mean(1)
+    return _mean_error(torch.square, outputs, targets)
 
 
 def absolute_error(outputs: Tensor, targets: Tensor) -> Tensor:
-    return _errors(outputs, targets).abs().mean(1)
+    return _mean_error(torch.abs, outputs, targets)
 
 
 def root_error(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -73,7 +105,7 @@ def predictions(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, int]:
     A tie goes to the first class. A single output is the logit of class 1.
     """
     outputs, labels = outputs.detach(), targets.flatten().long()
-    if _paired(outputs.shape[1:], targets):
+    if paired(outputs.shape[1:], targets):
         return (outputs.flatten(1) > 0).long(), labels, 2
     scores = _classes_first(outputs)
     count = scores.shape[1]
@@ -83,39 +115,35 @@ def predictions(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, int]:
     return (count - 1 - top.mul_(ranks).amax(1)).long(), labels, count
 
 
-def _tally(classes: Tensor, count: int, weights: Tensor | None = None) -> Tensor:
+def _tally(classes: Tensor, count: int, counted: Tensor) -> Tensor:
     """`[..., examples]` to `[..., count]`. Unlike bincount, it does not wait for the device."""
-    totals = torch.zeros(*classes.shape[:-1], count, device=classes.device)
-    weights = totals.new_ones(()).expand_as(classes) if weights is None else weights.float()
-    return totals.scatter_add_(-1, classes, weights)
-
-
-def _hits(predicted: Tensor, labels: Tensor, count: int) -> Tensor:
-    return _tally(labels.expand_as(predicted), count, predicted == labels)
+    classes, counted = torch.broadcast_tensors(classes.clamp_min(0), counted.float())
+    return counted.new_zeros(*classes.shape[:-1], count).scatter_add_(-1, classes, counted)
 
 
 def _recalls(outputs: Tensor, targets: Tensor) -> Tensor:
     """`[n, C]`, NaN for a class that the batch lacks."""
     predicted, labels, count = predictions(outputs, targets)
-    return _hits(predicted, labels, count) / _tally(labels, count)
+    return _tally(labels, count, predicted == labels) / _tally(labels, count, labels != IGNORED)
 
 
 def accuracy(outputs: Tensor, targets: Tensor) -> Tensor:
     predicted, labels, _ = predictions(outputs, targets)
-    return (predicted == labels).float().mean(1)
+    return _mean_of_known((predicted == labels).float(), labels)
 
 
 def macro_f1(outputs: Tensor, targets: Tensor) -> Tensor:
     predicted, labels, count = predictions(outputs, targets)
-    seen = _tally(predicted, count) + _tally(labels, count)
-    return (2 * _hits(predicted, labels, count) / seen).nanmean(1)
+    known = labels != IGNORED
+    seen = _tally(predicted, count, known) + _tally(labels, count, known)
+    return (2 * _tally(labels, count, predicted == labels) / seen).nanmean(1)
 
 
-def balanced_accuracy(outputs: Tensor, targets: Tensor) -> Tensor:
+def mean_recall(outputs: Tensor, targets: Tensor) -> Tensor:
     return _recalls(outputs, targets).nanmean(1)
 
 
-def worst_class_recall(outputs: Tensor, targets: Tensor) -> Tensor:
+def worst_recall(outputs: Tensor, targets: Tensor) -> Tensor:
     return _recalls(outputs, targets).nan_to_num(1).amin(1)
 
 
@@ -130,7 +158,8 @@ class MeanCost:
         predicted, labels, count = predictions(outputs, targets)
         if outputs.device not in self._placed:
             self._placed[outputs.device] = self.costs.to(outputs.device)
-        return self._placed[outputs.device].take(labels * count + predicted).mean(1)
+        costs = self._placed[outputs.device].take(labels.clamp_min(0) * count + predicted)
+        return _mean_of_known(costs, labels)
 
     def __reduce__(self) -> tuple[type, tuple[Tensor]]:
         return MeanCost, (self.costs,)
@@ -152,41 +181,38 @@ _WANTS_LABELS = (
 
 def _out_of_range(targets: Tensor, count: int) -> str | None:
     labels = targets.long()
-    stray = labels[(labels < 0) | (labels >= count)]
+    stray = labels[(labels != IGNORED) & ((labels < 0) | (labels >= count))]
     if len(stray):
         return f"The label {int(stray[0])} is out of range: the model has classes 0 to {count - 1}."
     return None
 
 
 def needs_labels(outputs: Tensor, targets: Tensor) -> str | None:
-    if _labelled(outputs.shape, targets):
+    if labelled(outputs.shape, targets) and is_whole(targets):
         return _out_of_range(targets, outputs.shape[1])
-    single = outputs.ndim == 1 or outputs.shape[1] == 1
-    if single and _paired(outputs.shape, targets) and ((targets == 0) | (targets == 1)).all():
+    if single(outputs.shape, targets) and is_whole(targets) and not _out_of_range(targets, 2):
         return None
     return _WANTS_LABELS
 
 
 def needs_distribution(outputs: Tensor, targets: Tensor) -> str | None:
-    if _labelled(outputs.shape, targets):
-        return _out_of_range(targets, outputs.shape[1])
     if outputs.ndim == 1 or outputs.shape[1] == 1:
         return f"{_WANTS_LABELS} For two classes from one output, use 'binary-cross-entropy'."
-    soft = targets.is_floating_point() and targets.shape == outputs.shape
+    soft = targets.shape == outputs.shape
     if soft and (targets >= 0).all() and ((targets.sum(1) - 1).abs() < 1e-2).all():
         return None
-    return _WANTS_LABELS
+    return needs_labels(outputs, targets)
 
 
 def needs_bits(outputs: Tensor, targets: Tensor) -> str | None:
-    if _paired(outputs.shape, targets) and ((targets >= 0) & (targets <= 1)).all():
+    if paired(outputs.shape, targets) and ((targets >= 0) & (targets <= 1)).all():
         return None
     return "It needs one target between 0 and 1 for each output."
 
 
 def needs_values(outputs: Tensor, targets: Tensor) -> str | None:
-    if _labelled(outputs.shape, targets):
-        return _out_of_range(targets, outputs.shape[1])
-    if _paired(outputs.shape, targets):
+    if paired(outputs.shape, targets):
         return None
+    if labelled(outputs.shape, targets) and is_whole(targets):
+        return _out_of_range(targets, outputs.shape[1])
     return "It needs one target for each output, or integer class labels."

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from distopt.api.inputs import load_model_and_data
+from distopt.api.settings import Settings
 from distopt.data.batch import parts
 
 
@@ -14,6 +16,13 @@ def pictures(count=60, channels=1, side=8):
     """uint8 `[n, c, h, w]` images and three classes, sorted by class as a folder lists them."""
     pixels = np.random.default_rng(0).integers(0, 256, (count, channels, side, side), np.uint8)
     return pixels, np.arange(count) * 3 // count
+
+
+def for_model(data, outputs=None, **settings):
+    """The data as a linear model with so many outputs gets it, or else a built-in one."""
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(outputs or 1))
+    settings = {"model": model if outputs else "mlp", "data": data} | settings
+    return load_model_and_data(Settings(**settings), None)[1]
 
 
 def as_tensors(pixels, labels):

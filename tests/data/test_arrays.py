@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from distopt.data import Schema, builtin, load_data, load_examples
 from distopt.errors import InputError
-from tests.data.helpers import as_tensors, assert_same_data, equal, pictures, whole
+from tests.data.helpers import as_tensors, assert_same_data, equal, for_model, pictures, whole
 
 X = torch.arange(120.0).reshape(60, 2)
 Y = torch.arange(60) % 3
+pytestmark = pytest.mark.filterwarnings("ignore:The labels .* are taken as classes")
 
 
 def numbered(size):
@@ -101,24 +102,45 @@ def test_several_inputs_and_token_ids():
 )
 def test_labels_become_class_numbers(labels, outputs, classes, targets):
     pair = X[:3], labels
-    data = load_data(pair, val=pair, outputs=lambda batch: outputs)
+    data = for_model(pair, outputs, val=pair)
     assert data.schema.classes == tuple(classes.split())
     assert whole(data.train).targets.tolist() == targets
     assert Schema.model_validate_json(data.schema.model_dump_json()) == data.schema
 
 
 def test_regression_and_unlabelled_data():
-    for data in load_data((X, X[:, 0] / 7)), load_data((X, Y), outputs=1):
+    for data in load_data((X, X[:, 0] / 7)), for_model((X, Y), 1):
         assert (data.schema.task, data.schema.outputs) == ("regression", 1)
         assert whole(data.val).targets.shape == (6, 1)
-    assert load_data((X, Y), task="regression").train.batch(0, 0, 4).targets.dtype == torch.float32
-    one_hot = load_data((X, torch.eye(3)[Y]), task="classification")
+    assert whole(for_model((X, Y), loss="squared-error").val).targets.dtype == torch.float32
+    one_hot = for_model((X, torch.eye(3)[Y]), loss="cross-entropy")
     assert_same_data(one_hot, load_data((X, Y)))
     assert whole(load_data(X, labelled=False).val).targets.tolist() == [0] * 6
 
 
+@pytest.mark.parametrize(
+    ("labels", "task"),
+    [
+        (np.random.default_rng(0).integers(326, 18_823, 54_000), "regression"),
+        (np.arange(300), "regression"),
+        (np.arange(3000) % 60 * 250 + 1000, "regression"),
+        (np.arange(3000) % 200, "classification"),
+        (np.arange(3000) % 30 + 101, "classification"),
+    ],
+)
+def test_whole_numbers_are_guessed_to_be_prices_or_classes(labels, task, recwarn):
+    data = for_model((np.zeros((len(labels), 1)), labels))
+    assert data.schema.task == task
+    assert any("taken as quantities" in str(it.message) for it in recwarn) == (task == "regression")
+
+
+def test_renumbering_is_announced():
+    with pytest.warns(UserWarning, match="labels 1, 2, 3 are taken as classes"):
+        for_model((X, Y + 1), 3)
+
+
 def test_new_data_keeps_the_old_classes_and_changes_the_fingerprint():
-    old = load_data((X, Y + 1), outputs=3)
+    old = for_model((X, Y + 1), 3)
     new = load_data((X[:20], torch.full((20,), 3)), schema=old.schema)
     assert whole(new.train).targets.unique().tolist() == [2]
     assert new.fingerprint != old.fingerprint == load_data((X, Y + 1)).fingerprint
@@ -135,10 +157,9 @@ def test_new_data_keeps_the_old_classes_and_changes_the_fingerprint():
         ((X.where(X != 9, torch.nan), Y), {}, "inputs hold NaN.*example 4"),
         ((X, Y / Y), {}, "targets hold NaN"),
         ((X, Y * 5), {"outputs": 10}, "out of range.*0, 5, 10"),
-        ((X, Y / 2), {"task": "classification"}, "whole number"),
+        ((X, Y / 2), {"loss": "accuracy"}, "whole number"),
         ((X, Y), {"val": (X[:, :1], Y)}, r"shape \(1,\).*\(2,\)"),
         ((X, Y), {"test": (X, Y + 1)}, "out of range: '3'"),
-        ((torch.zeros(300, 1), torch.arange(300)), {}, "too many for classes"),
         (([[1.0], [1.0, 2.0]], [0, 1]), {}, "same shape"),
         (X, {}, "no labels"),
         (iter([]), {}, "only once"),
@@ -150,7 +171,7 @@ def test_new_data_keeps_the_old_classes_and_changes_the_fingerprint():
 )
 def test_bad_data_is_named(data, options, message):
     with pytest.raises(InputError, match=message):
-        load_data(data, **options)
+        for_model(data, **options)
 
 
 def test_the_sample_is_balanced_and_small():

@@ -1,4 +1,5 @@
 import itertools
+import os
 import random
 import threading
 import weakref
@@ -13,13 +14,17 @@ from PIL import Image
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
+import distopt
 from distopt.data import load_data, streams
+from distopt.engine import network
 from distopt.errors import InputError
 from tests.data.helpers import as_tensors, assert_same_data, equal, pictures, whole
+from tests.helpers import fit
 
 PIXELS, LABELS = pictures()
 X, Y = as_tensors(PIXELS, LABELS)
 PAIRS = list(zip(X, LABELS.tolist(), strict=True))
+PAIR = torch.zeros(2, 3), [0, 1]
 
 
 class Mapped(torch_data.Dataset):
@@ -136,8 +141,58 @@ def test_a_sampler_chooses_the_examples():
     data = load_data(train, val)
     assert torch.equal(whole(data.train).inputs, X[::2])
     assert torch.equal(whole(data.val).inputs, X[[1, 3, 59]])
-    with pytest.warns(UserWarning, match="weights are not used"):
-        load_data(DataLoader(PAIRS, sampler=torch_data.WeightedRandomSampler([1] * 60, 60)))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_samplers_weights_are_used(lazy, request):
+    if lazy:
+        request.getfixturevalue("little_memory")
+    weights = torch.tensor([3.0, 1.0, 0.0])[Y]
+    data = load_data(DataLoader(PAIRS, sampler=torch_data.WeightedRandomSampler(weights, 60)))
+    trained = Y.bincount() - whole(data.val).targets.bincount(minlength=3)
+    share = float(3 * trained[0] / (3 * trained[0] + trained[1]))
+    drawn = torch.cat([data.train.batch(0, start, 256).targets for start in range(0, 9000, 256)])
+    for labels in drawn, whole(data.train).targets, whole(data.train.head(40)).targets:
+        assert (labels == 0).float().mean() == pytest.approx(share, abs=0.04) and labels.max() == 1
+    assert equal(data.train.batch(0, 0, 20).slice(5, 20), data.train.to("cpu").batch(0, 5, 15))
+    assert equal(whole(data.val), whole(load_data((X, Y)).val))
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_a_loaders_workers_read_the_same_batches_however_many_they_are():
+    def item(row):
+        if row == 59 and failing:
+            raise KeyError("gone")
+        return torch.tensor([row, noise(), os.getpid() % 2**20]), row % 2
+
+    failing, before = False, global_states()
+    one, two = (load_data(DataLoader(Mapped(item), num_workers=n), val=PAIR).train for n in (1, 2))
+    batches = [source.batch(1, start, 48).inputs for start in (0, 48) for source in (one, two)]
+    assert torch.equal(batches[0][:, :2], batches[1][:, :2])
+    assert torch.equal(batches[2][:, :2], batches[3][:, :2])
+    assert len(torch.cat(batches[::2])[:, 1].unique()) == 96 and global_states() == before
+    readers = set(batches[1][:, 2].tolist())
+    assert len(readers) == 2 and os.getpid() % 2**20 not in readers
+    failing = True
+    with pytest.raises(InputError, match=r"^Cannot read example 59 .*gone'$"):
+        whole(cloudpickle.loads(cloudpickle.dumps(two)))
+
+
+def test_a_run_reads_a_stream_in_linear_time(monkeypatch):
+    def counted():
+        starts.append(1)
+        for x, y in itertools.cycle(PAIRS):
+            reads.append(1)
+            yield x, y
+
+    monkeypatch.setattr(network, "FRAME_PACE", 0)
+    monkeypatch.setattr(network, "GENERATION_COST", 1)
+    starts, reads, work = [], [], []
+    for generations in 12, 48:
+        starts.clear(), reads.clear()
+        fit(data=counted, algorithm=distopt.PSO(stint=1), generations=generations)
+        work.append((len(starts), len(reads)))
+    assert work[1][0] == work[0][0] and work[1][1] - work[0][1] <= 2 * 36 * 32
 
 
 def test_a_large_data_set_is_read_on_demand_and_ahead(little_memory):

@@ -1,3 +1,4 @@
+import os
 import struct
 
 import numpy as np
@@ -34,12 +35,27 @@ def test_idx_folders(tmp_path, suffix):
         load_data(tmp_path)
 
 
+@pytest.mark.parametrize("beside", [False, True])
+def test_idx_files_in_folders_of_their_own_names(tmp_path, beside):
+    for split, rows in ("train", slice(None)), ("t10k", slice(7)):
+        for kind, array in ("images-idx3", PIXELS[rows, 0]), ("labels-idx1", LABELS[rows]):
+            name = f"{split}-{kind}-ubyte"
+            (tmp_path / name).mkdir()
+            write_idx(tmp_path / name / name, array)
+            if beside:
+                write_idx(tmp_path / name.replace("-idx", ".idx"), array)
+    data = load_data(tmp_path)
+    assert_same_data(data, load_data(as_tensors(PIXELS, LABELS)))
+    assert data.test.size == 7
+
+
 def test_an_idx_header_cannot_claim_all_memory(tmp_path):
     (tmp_path / "images-idx3-ubyte").write_bytes(struct.pack(">HBB3I", 0, 8, 3, *[2**31] * 3))
     with pytest.raises(InputError, match="memory"):
         load_data(tmp_path, labelled=False)
 
 
+@pytest.mark.filterwarnings("ignore:The labels 1, 2, 3")
 @pytest.mark.parametrize("channels", [1, 3])
 def test_npz_in_any_layout_and_type(tmp_path, channels):
     pixels, labels = pictures(channels=channels)
@@ -114,6 +130,33 @@ def test_mixed_images_are_brought_to_one_shape(tmp_path):
         5,
         5,
     )
+
+
+@pytest.mark.parametrize("factor", [1, 16, 257])
+def test_16_bit_images_keep_their_contrast(tmp_path, factor):
+    folder = write_images(tmp_path, PIXELS.astype(np.uint16) * factor, LABELS)
+    data = load_data(folder, val=folder)
+    torch.testing.assert_close(
+        whole(data.val).inputs, torch.tensor(PIXELS) / 255, atol=1.01 / 255, rtol=0
+    )
+    Image.new("I;16", (8, 8), 51 * factor).save(tmp_path / "dim.png")
+    dim = whole(load_inputs([tmp_path / "dim.png"], data.schema)[1]).inputs
+    assert dim.mean() == pytest.approx(0.2, abs=0.005)
+
+
+def test_large_images_are_decoded_in_order_by_several_threads(tmp_path):
+    pixels, labels = pictures(24, side=128)
+    assert_same_data(load_data(write_images(tmp_path, pixels, labels)), load_data((pixels, labels)))
+
+
+def test_a_class_folder_that_is_not_utf_8_and_a_huge_shape_are_refused(tmp_path):
+    write_images(tmp_path, PIXELS, LABELS)
+    for shape in (3, 10**5, 10**5), (1, 10**30, 1):
+        with pytest.raises(InputError, match=r"image_shape=.* is too large"):
+            load_data(tmp_path, image_shape=shape)
+    (tmp_path / "ant").rename(tmp_path / os.fsdecode(b"caf\xe9"))
+    with pytest.raises(InputError, match=r"'caf.*' is not UTF-8"):
+        load_data(tmp_path)
 
 
 def test_split_folders_and_a_class_named_train(tmp_path):

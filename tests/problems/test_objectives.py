@@ -11,6 +11,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
 
+from distopt.data.schema import Scores
 from distopt.errors import InputError
 from distopt.problems.objectives import NAMES, CostMatrix, class_report, resolve_objective
 
@@ -90,7 +91,7 @@ def torch_accuracy(outputs, targets):
 def test_outputs_that_are_not_finite_score_nan(spec):
     outputs, targets = batch(n=4)
     objective = resolve_objective(spec, costs=COSTS).checked(outputs[0], targets)
-    outputs[1:, 5, 2] = torch.tensor([np.nan, np.inf, -np.inf])
+    outputs[1:3, 5, 2], outputs[3] = torch.tensor([np.nan, np.inf]), -np.inf
     assert objective.stack(outputs, targets).isnan().tolist() == [False, True, True, True]
 
 
@@ -207,14 +208,74 @@ LABELS = torch.arange(20) % 4
         (lambda o, t: None, draw(20, 4), LABELS, "returned None"),
         (lambda o, t: 1 / 0, draw(20, 4), LABELS, "ZeroDivisionError"),
         (metrics.accuracy_score, draw(20, 4), LABELS, "argmax"),
-        (nn.MSELoss(), draw(20, 1), 1e5 * draw(20, seed=1), "every output with every target"),
-        (lambda o, t: np.mean(abs(o - t)), draw(20), draw(20, 1), "every output with every"),
-        (torch_accuracy, draw(20, 4), LABELS[:, None], "every output with every target"),
+        (nn.MSELoss(), draw(20, 4), LABELS, "must match"),
+        (nn.MSELoss(), draw(20, 20), LABELS, "must match"),
     ],
 )
 def test_a_batch_that_does_not_fit_is_refused(spec, outputs, targets, message):
     with pytest.raises(InputError, match=message):
         resolve_objective(spec).checked(outputs, targets)
+
+
+def by_hand(outputs, targets):
+    return -(targets * F.logsigmoid(outputs) + (1 - targets) * F.logsigmoid(-outputs)).mean()
+
+
+@pytest.mark.parametrize(
+    ("function", "outputs", "targets", "suited"),
+    [
+        (nn.MSELoss(), draw(20, 1), 1e5 * draw(20, seed=1), lambda t: t[:, None]),
+        (nn.MSELoss(), draw(20, 1), LABELS, lambda t: t[:, None].float()),
+        (lambda o, t: abs(o - t).mean().item(), draw(20), draw(20, 1), lambda t: t[:, 0]),
+        (torch_accuracy, draw(20, 4), LABELS[:, None], lambda t: t[:, 0]),
+        (F.cross_entropy, draw(20, 4), LABELS[:, None].float(), lambda t: t[:, 0].long()),
+        (nn.BCEWithLogitsLoss(), draw(20, 1), LABELS > 1, lambda t: t[:, None].float()),
+        (by_hand, draw(20, 1), (torch.arange(20) == 19).long(), lambda t: t[:, None]),
+        (lambda o, t: (o * (2 * t - 1)).mean(), draw(20), (LABELS > 1).byte(), torch.Tensor.long),
+        (lambda o, t: o[~t].mean(), draw(20), LABELS > 1, torch.clone),
+    ],
+)
+def test_only_a_dtype_or_an_axis_of_length_one_is_changed(function, outputs, targets, suited):
+    objective = resolve_objective(function).checked(outputs[:16], targets[:16])
+    expected = float(function(outputs, suited(targets)))
+    assert float(objective(outputs, targets)) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", [name for name in CLASS_NAMES if name != "mean"])
+def test_ignored_labels_do_not_count(name):
+    outputs, targets = batch()
+    kept = torch.arange(40) % 3 > 0
+    expected = resolve_objective(name, costs=COSTS).stack(outputs[:, kept], targets[kept])
+    for label in -100, 255:
+        given = targets.where(kept, label)
+        objective = resolve_objective(name, costs=COSTS)
+        objective = objective.checked(outputs[0], given, Scores(ignored=label))
+        torch.testing.assert_close(objective.stack(outputs, given), expected)
+
+
+@pytest.mark.parametrize(
+    "spec", ["cross-entropy", F.cross_entropy, lambda o, t: F.cross_entropy(o, t).item()]
+)
+def test_a_masked_logit_scores_as_in_torch(spec):
+    outputs, targets = batch()
+    targets = targets % 3
+    outputs[..., 3] = -np.inf
+    expected = torch.stack([F.cross_entropy(each, targets) for each in outputs])
+    objective = resolve_objective(spec).checked(outputs[0], targets)
+    torch.testing.assert_close(objective.stack(outputs, targets), expected)
+    assert resolve_objective("accuracy").stack(outputs, targets).isfinite().all()
+    assert class_report(outputs[0], targets)["classes"][3]["support"] == 0
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_roc_auc_is_maximised_on_scores(width):
+    outputs, targets = draw(40, width), LABELS.repeat(2) % 2
+    objective = resolve_objective(metrics.roc_auc_score).checked(outputs, targets)
+    scores = outputs[:, 0] if width == 1 else outputs[:, 1] - outputs[:, 0]
+    assert objective.maximize and not resolve_objective(metrics.log_loss).maximize
+    assert float(objective(outputs, targets)) == pytest.approx(
+        metrics.roc_auc_score(targets, scores)
+    )
 
 
 @pytest.mark.parametrize(
