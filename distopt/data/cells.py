@@ -16,6 +16,8 @@ MOST_CATEGORIES = 100
 _NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?[\d.,]*\d[\d.,]*(?:[eE][-+]?\d+)?")
 _DIGITS = re.compile(r"\d[\d.,'\N{RIGHT SINGLE QUOTATION MARK} ]*")
 _QUANTITY = re.compile(rf"(?:[A-Z]{{3}} )?\W*{_DIGITS.pattern}\D{{0,12}}")
+_MOST_UNITS = 6  # with more, they are the likes of house numbers and their streets
+_DATE = re.compile(r"\d\d?\.\d\d?\.\d{2,4}|\d{4}\.\d\d?\.\d\d?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _TRUTHS = {"true": "1", "false": "0"}
 Kind = Literal["numbers", "categories", "text"]
@@ -55,12 +57,16 @@ def texts(column: pd.Series, missing: tuple[str, ...] = (*MISSING, "none")) -> p
     return pd.Series(words[places], column.index, object, column.name)[filled[places]]
 
 
+def _is_value(cell: str) -> bool:
+    return (is_number(cell) and not _DATE.fullmatch(cell)) or cell.lower() in _TRUTHS
+
+
 def kind_of(column: pd.Series) -> Kind:
     """Numbers with units or slips count as numbers, so that reading them names the fault."""
     if pd.api.types.is_numeric_dtype(column):
         return "numbers" if column.notna().any() else "text"
     counts = texts(column).value_counts()
-    words = counts[[not is_number(cell) and cell.lower() not in _TRUTHS for cell in counts.index]]
+    words = counts[[not _is_value(cell) for cell in counts.index]]
     total = counts.sum()
     few = len(counts) <= min(MOST_CATEGORIES, total / 2)
     if not total:
@@ -71,10 +77,11 @@ def kind_of(column: pd.Series) -> Kind:
         return "numbers"
     if few and len(counts) <= 12 and (words.max() > 1 or 2 * words.sum() > total):
         return "categories"  # even if some are numbers: 0, 1, 2 and "3+"
-    others = words[[not _QUANTITY.fullmatch(cell) for cell in words.index]]
+    quantities = [bool(_QUANTITY.fullmatch(it)) and not _DATE.fullmatch(it) for it in words.index]
+    units = {_DIGITS.sub("", cell) for cell in words.index[quantities]}
+    others = words if len(units) > _MOST_UNITS else words[~np.array(quantities)]
     # Placeholders such as "unknown" are few, and names and codes many.
-    slips = others.sum() <= total / 20 or (len(others) <= 3 and len(counts) >= 2 * len(others))
-    if slips and (others.empty or others.sum() < total):
+    if others.sum() <= total / 20 or len(others) <= min(3, len(counts) / 2):
         return "numbers"
     return "categories" if few else "text"
 

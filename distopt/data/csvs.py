@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,14 @@ from distopt.data.examples import LABEL_NAMES, Examples, Request, check_fits
 from distopt.data.tables import read_table
 from distopt.errors import InputError
 
-Row = tuple[int, list[str]]  # the number of a record, from 0, and its cells
+
+class Row(NamedTuple):
+    record: int
+    """The number of rows above it."""
+    line: int
+    cells: list[str]
+
+
 _LOOK = 200
 _GAPS = [spelt for gap in MISSING for spelt in (gap, gap.upper())] + ["NaN"]
 
@@ -51,25 +58,38 @@ def _uneven(path: Path, line: int, cells: int, columns: int) -> InputError:
     )
 
 
+def _open(path: Path) -> TextIO:
+    """With every line ending as a newline: after a bare return, pandas may lose an empty cell."""
+    return path.open(encoding="utf-8-sig")
+
+
 def _read(path: Path, delimiter: str, width: int, **options: Any) -> pd.DataFrame:
     """A row for each record, empty ones included."""
-    return pd.read_csv(
-        path,
-        sep=delimiter,
-        encoding="utf-8-sig",
-        header=None,
-        names=range(width),
-        index_col=False,
-        keep_default_na=False,
-        skip_blank_lines=False,
-        skipinitialspace=True,
-        **options,
-    )
+    with _open(path) as file:
+        return pd.read_csv(
+            file,
+            sep=delimiter,
+            header=None,
+            names=range(width),
+            index_col=False,
+            keep_default_na=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            **options,
+        )
+
+
+def _lines(frame: pd.DataFrame, first: int) -> np.ndarray:
+    """The line on which each row begins. A quoted cell may span several."""
+    spans = np.ones(len(frame), int)
+    for _, column in frame.select_dtypes(exclude="number").items():
+        spans += column.fillna("").astype(str).str.count("\n").to_numpy(int)
+    return first + np.cumsum(spans) - spans
 
 
 def _first_rows(path: Path) -> tuple[str, int, list[Row]]:
     """The delimiter, the most cells in a row, and the first rows that hold anything."""
-    with path.open(encoding="utf-8-sig") as file:
+    with _open(path) as file:
         lines = list(islice(file, _LOOK))
     # The comma comes last, as it is also a decimal mark in files with another delimiter.
     for delimiter in "\t;|,":
@@ -78,9 +98,10 @@ def _first_rows(path: Path) -> tuple[str, int, list[Row]]:
             continue
         width = max(counts, default=0) + 1
         head = _read(path, delimiter, width, nrows=len(lines), dtype=object, on_bad_lines="skip")
-        rows = [(at, list(map(tidy, cells))) for at, cells in enumerate(head.fillna("").to_numpy())]
-        rows = [(at, cells) for at, cells in rows if any(cells)]
-        if 2 * sum(any(cells[1:]) for _, cells in rows) > len(rows):  # else it is within quotes
+        written = zip(_lines(head, 1), head.fillna("").to_numpy(), strict=True)
+        rows = [Row(at, line, list(map(tidy, cells))) for at, (line, cells) in enumerate(written)]
+        rows = [row for row in rows if any(row.cells)]
+        if 2 * sum(any(row.cells[1:]) for row in rows) > len(rows):  # else it is within quotes
             break
     if not rows:
         raise InputError(f"{path} is empty.")
@@ -89,40 +110,35 @@ def _first_rows(path: Path) -> tuple[str, int, list[Row]]:
 
 def _parse(path: Path, request: Request) -> Table:
     delimiter, width, rows = _first_rows(path)
-    usual = Counter(_filled(cells) for _, cells in rows).most_common(1)[0][0]
+    usual = Counter(_filled(row.cells) for row in rows).most_common(1)[0][0]
     # A header may lack one name, that of a column of row numbers. A title lacks more.
-    while _filled(rows[0][1]) < max(usual - 1, min(usual, 2)) and not _is_data(rows):
+    while _filled(rows[0].cells) < max(usual - 1, min(usual, 2)) and not _is_data(rows):
         del rows[0]
-    header = None if _is_data(rows) else rows.pop(0)[1]
+    header = None if _is_data(rows) else rows.pop(0).cells
     if not rows:
         raise InputError(f"{path} has a header but no rows: the data set is empty.")
     names = header or [f"column {place + 1}" for place in range(width)]
 
     # pandas reads plain numbers itself. All else stays text, to be judged with its column.
-    schema, skipped = request.schema, rows[0][0]
+    schema = request.schema
     as_text = {*LABEL_NAMES, tidy(request.label).lower()}
     as_text |= {name.lower() for name in (schema.categories if schema else ())}
-    commas = any("," in cell and is_number(cell) for _, cells in rows for cell in cells)
+    commas = any("," in cell and is_number(cell) for row in rows for cell in row.cells)
     dtypes = {
         place: object
         for place, name in enumerate(names)
         if commas
         or delimiter == ";"
         or name.lower() in as_text
-        or not all(is_number(cells[place]) or cells[place] in _GAPS for _, cells in rows)
+        or not all(is_number(row.cells[place]) or row.cells[place] in _GAPS for row in rows)
     }
     gaps = {place: _GAPS for place in range(width) if place not in dtypes}
     options = {"float_precision": "round_trip", "low_memory": False, "na_values": gaps}
-    frame = _read(path, delimiter, width, skiprows=skipped, dtype=dtypes, **options)
-
-    words = frame.select_dtypes(exclude="number")
+    frame = _read(path, delimiter, width, skiprows=rows[0].record, dtype=dtypes, **options)
+    frame.index = _lines(frame, rows[0].line)
     empty = frame.isna()
-    lines = np.ones(len(frame), int)
-    for place in words:
-        places, distinct = pd.factorize(words[place].fillna("").astype(str))
-        empty[place] = np.array([not cell.strip() for cell in distinct])[places]
-        lines += np.array([cell.count("\n") for cell in distinct])[places]
-    frame.index = empty.index = skipped + np.cumsum(lines) - lines + 1
+    for place, column in frame.select_dtypes(exclude="number").items():
+        empty[place] = column.fillna("").astype(str).str.strip() == ""
     filled = ~empty.all(axis=1)
     frame, empty = frame[filled], empty[filled]
 
@@ -143,7 +159,7 @@ def _check_lengths(path: Path, delimiter: str, empty: pd.DataFrame, count: int) 
         line = long.idxmax()
         raise _uneven(path, line, beyond.loc[line][::-1].idxmax() + 1, count)
     if suspects := set(empty.index[empty[count - 1]]):
-        with path.open(encoding="utf-8-sig") as file:
+        with _open(path) as file:
             for line, text in enumerate(file, start=1):
                 if line in suspects and text.count('"') % 2 == 0:
                     cells = re.sub(r'"[^"]*"', "", text).count(delimiter) + 1
@@ -157,7 +173,7 @@ def _filled(cells: list[str]) -> int:
 
 def _is_data(rows: list[Row]) -> bool:
     """Whether the first row is like those below it, and so neither a title nor a header."""
-    first, below = rows[0][1], [cells for _, cells in rows[1:]]
+    first, *below = (row.cells for row in rows)
     numbers = [cell for cell in first if is_number(cell)]
     if len(numbers) > 2 and numbers == [str(n) for n in range(len(numbers))]:
         return False  # pandas names columns 0, 1, 2... by default
@@ -168,7 +184,9 @@ def _is_data(rows: list[Row]) -> bool:
         column = [cells[place] for cells in below if cells[place].lower() not in MISSING]
         others = [each for each in column if each != cell]
         over_numbers = bool(others) and all(map(is_number, others))
-        if over_numbers or (cell.lower() in LABEL_NAMES and cell not in column):
+        if (over_numbers and not numbers) or (
+            cell not in column and (over_numbers or cell.lower() in LABEL_NAMES)
+        ):
             return False
         known, new = known + (cell in column), new + (cell not in column)
     if numbers:

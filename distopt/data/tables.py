@@ -1,5 +1,6 @@
 """A table's columns as inputs and labels, from a CSV file or a DataFrame."""
 
+import math
 import re
 import warnings
 from collections import Counter
@@ -79,6 +80,8 @@ def _examples(
             raise table.fault(row, f"column {name!r} is empty, and the model knows no mean for it.")
         gaps += [f"{name} ({missed:,})"] if missed else []
     table.check_marks()
+    if request.labelled and origins and _ends_in_sums([each for each in values if each.ndim == 1]):
+        raise table.fault(frame.index[-1], "remove this row, which adds up the others.")
     if gaps:
         notes.append(f"missing or unknown values count as the mean, or no category: {listed(gaps)}")
     if notes:
@@ -177,6 +180,17 @@ def _refuse_summary(table: Table) -> None:
         last = column.iloc[-1]
         if _SUMMARIES.fullmatch(tidy(last)) and (column == last).sum() == 1:
             raise table.fault(frame.index[-1], f"remove the {tidy(last)!r} row.")
+
+
+def _ends_in_sums(columns: list[np.ndarray]) -> bool:
+    """Whether the last value is the sum of five or more above it, in half of the columns."""
+    sums = sum(
+        np.count_nonzero(np.nan_to_num(column[:-1])) >= 5
+        and column[-1] != 0
+        and math.isclose(column[-1], np.nansum(column[:-1]), rel_tol=1e-4)
+        for column in columns
+    )
+    return bool(2 * sums >= max(len(columns), 1))
 
 
 def _labels(table: Table, column: pd.Series, request: Request) -> np.ndarray:

@@ -68,6 +68,9 @@ def test_files_as_people_save_them(write, text):
         (CLEAN + CLEAN, "line 32: column 'height' holds 'height'"),
         (CLEAN + "1,2,oak\n" * 300 + "1,2,oak,4", "line 332, has 4 cells"),
         ('a,note,label\n1,"two\nlines",0\n\n2 m,,1\n3,,1\n', "line 5: column 'a' holds '2 m'"),
+        ("a,target\n" + "2,0.5\n" * 6 + "12,3\n", "line 8: remove this row, which adds up"),
+        ('"girth\n(cm)",label\n1,0\n2,\n', "line 4: the label"),
+        ("a,b,label\n" + "".join(f"{n},${n}.50,0\n" for n in range(30)), r"holds '\$0.50'"),
         ("label,a,b\n0,1,2\n1,3\n0,4,5\n", "line 3, has 2 cells"),
         ("town,a,target\nAyr,1,0.5\nEly,2,1.5\nTotal,3,2\n", "line 4: remove the 'Total' row"),
         (CLEAN + "1 m,1,oak", "holds '1 m'"),
@@ -83,7 +86,7 @@ def test_files_as_people_save_them(write, text):
         ("a,b,c\n1,2,0\n3,4,1\n", "Set label= to one of: a, b, c"),
         ("a,target\n1,0.5\n2,oops\n", "line 3: column 'target' holds 'oops'"),
     ],
-    ids=range(22),
+    ids=range(25),
 )
 def test_faults_are_named_with_their_line(write, text, message):
     with pytest.raises(InputError, match=message):
@@ -127,6 +130,21 @@ def test_new_files_are_read_by_column_name(write):
         load_inputs([write("height,kind\n1,oak")], schema)
     with pytest.raises(InputError, match="'ash' is not one of"):
         load_examples(write("height,girth,kind\n1,2,ash"), schema)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r", "\r\n"])
+def test_a_gap_in_the_first_cell_moves_nothing(write, end):
+    text = end.join(["Trees", "", "height,girth,kind", ",7,oak", *ROWS, ",7,oak", ""])
+    with pytest.warns(UserWarning, match=r"height \(2\)"):
+        data = load_data(path := write(text), val=path)
+    assert data.schema.mean == pytest.approx([VALUES[:, 0].mean(), (VALUES[:, 1].sum() + 14) / 32])
+
+
+@pytest.mark.parametrize("form", ["{}.01.2024", "2024-01-{:02}", "{} {} St"])
+def test_dates_and_addresses_are_left_out(write, form):
+    extra = each_line(lambda n, line: f"{form.format(n, chr(65 + n % 26)) if n else 'note'},{line}")
+    with pytest.warns(UserWarning, match="left out: note"):
+        assert_same_data(load_data(write(extra), label="kind"), load_data(write(CLEAN, "c.csv")))
 
 
 def passengers(count=40):
