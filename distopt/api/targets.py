@@ -11,7 +11,7 @@ from torch import Tensor
 
 from distopt.data import Schema
 from distopt.data.examples import check_finite
-from distopt.data.labels import announce_renumbering, could_be_classes, encode, is_one_hot, strays
+from distopt.data.labels import could_be_classes, encode, is_one_hot, strays
 from distopt.data.load import RawData
 from distopt.data.schema import IGNORED, Axis, Scores
 from distopt.errors import InputError
@@ -33,22 +33,38 @@ def for_built_in(data: RawData, loss: Objective | None) -> Schema:
         schema = data.as_classes(1) if two else data.as_quantities()
     else:
         schema = data.guess(errors=task == "regression")
-    if loss and task is None and schema.classes:
+    if loss and task is None and could_be_classes(labels):
         schema = _sized_for(loss, data, schema)
-    announce_renumbering(schema)
+    data.announce(schema, guessed=loss is None)
     return schema
 
 
-def _sized_for(loss: Objective, data: RawData, schema: Schema) -> Schema:
-    """`schema`, unless the user's loss takes a single output and no score for each class."""
-    labels = data.label_sets[0]
-    for each in [schema, *([data.as_classes(1)] if schema.outputs == 2 else [])]:
-        outputs = torch.rand(PROBE, each.outputs, generator=torch.Generator().manual_seed(0))
-        targets = _sample(data, each, PROBE)
-        with suppress(InputError):
-            if scores_classes(loss.checked(outputs, targets), outputs, targets, Scores()):
-                return each
-    return schema if labels.dtype.kind == "U" else data.as_quantities()
+def _sized_for(loss: Objective, data: RawData, guess: Schema) -> Schema:
+    """The `guess`, unless the user's loss suits only another number of outputs."""
+    classes = guess if guess.classes else data.as_classes()
+    schemas = [guess, *([data.as_classes(1)] if classes.outputs == 2 else [])]
+    if data.label_sets[0].dtype.kind != "U":
+        schemas.append(data.as_quantities() if guess.classes else classes)
+    noise = torch.Generator().manual_seed(0)
+    for schema in schemas:
+        if _suits(loss, data, schema, torch.rand(PROBE, schema.outputs, generator=noise)):
+            return schema
+    return guess
+
+
+def _suits(loss: Objective, data: RawData, schema: Schema, outputs: Tensor) -> bool:
+    """Whether the user's loss makes sense of `[n, k]` outputs, with targets as in `schema`."""
+    targets = _sample(data, schema, len(outputs))
+    try:
+        loss = loss.checked(outputs, targets)
+    except InputError:
+        return False
+    if not schema.classes:  # a softmax or an argmax makes nothing of a single output
+        return bool(loss(outputs, targets) != loss(outputs.flip(0) / 2, targets))
+    exact = targets.to(outputs)[:, None].expand_as(outputs)
+    return scores_classes(loss, outputs, targets, Scores()) or not seeks_values(
+        loss, exact, targets
+    )
 
 
 def for_own_model(
@@ -62,7 +78,7 @@ def for_own_model(
         schema = _for_own_loss(data, loss, outputs)
     else:
         schema = _for_named_loss(data, loss, outputs)
-    announce_renumbering(schema)
+    data.announce(schema, guessed=False)
     targets = _sample(data, schema, len(outputs))
     if measures.single(outputs.shape, targets) and measures.is_binary(targets):
         exact = targets.to(outputs).reshape_as(outputs)
@@ -82,11 +98,9 @@ def _for_named_loss(data: RawData, loss: Objective | None, outputs: Tensor) -> S
         return data.as_classes(width)
     if flat and task == "classification" and is_one_hot(labels):
         return data.as_classes(width)
-    if outputs.ndim <= 2 and not data.train.ragged:
+    if outputs.ndim <= 2 and not data.train.ragged_labels:
         return data.as_quantities()
-    for each in data.label_sets:
-        if each.dtype.kind == "f":
-            check_finite(each, "targets")
+    _check_finite(data)
     schema = data.as_given()
     targets = _sample(data, schema, len(outputs))
     for axis, count in _class_axes(outputs, targets):
@@ -99,12 +113,11 @@ def _for_named_loss(data: RawData, loss: Objective | None, outputs: Tensor) -> S
 
 def _for_own_loss(data: RawData, loss: Objective, outputs: Tensor) -> Schema:
     """The targets as they are. They count as classes if the loss treats them so."""
-    if data.train.from_file and outputs.ndim == 2 and outputs.shape[1] > 1:
+    several = outputs.ndim == 2 and outputs.shape[1] > 1
+    if data.train.from_file and several and could_be_classes(data.label_sets[0]):
         with suppress(InputError):  # a file's labels may be numbered in any way
             schema = data.as_classes(outputs.shape[1])
-            targets = _sample(data, schema, len(outputs))
-            scored = scores_classes(loss.checked(outputs, targets), outputs, targets, Scores())
-            if scored and could_be_classes(data.label_sets[0]):
+            if _suits(loss, data, schema, outputs):
                 return schema
     schema = data.as_given()
     targets = _sample(data, schema, len(outputs))
@@ -112,32 +125,44 @@ def _for_own_loss(data: RawData, loss: Objective, outputs: Tensor) -> Schema:
         loss = loss.checked(outputs, targets)
     except InputError as error:
         if measures.labelled(outputs.shape, targets) and measures.is_whole(targets):
-            _refuse_strays(data, outputs.shape[1], error)
+            count = outputs.shape[1]
+            if found := [label for label in _strays(data, count) if label != IGNORED]:
+                raise InputError(f"{error} {_out_of_range(found[0], count)}") from error
         raise
     if not targets.isfinite().all() and not loss(outputs, targets).isfinite():
-        for each in data.label_sets:
-            check_finite(each, "targets")
+        _check_finite(data)
     for axis, count in _class_axes(outputs, targets):
         found = _strays(data, count)
         if len(found) <= 1 and all(float(label).is_integer() for label in found):
             scores = Scores(axis=axis, ignored=int(found[0]) if found else IGNORED)
             if scores_classes(loss, outputs, targets, scores):
-                if scores.ignored != IGNORED:
-                    warnings.warn(
-                        f"The loss passes over the label {scores.ignored}, which is none of the "
-                        f"model's classes 0 to {max(count - 1, 1)}. So does the accuracy.",
-                        stacklevel=2,
-                    )
+                _check_ignored(scores.ignored, max(count, 2), targets)
                 return _with_classes(schema, data, count, scores)
     return schema
 
 
-def _refuse_strays(data: RawData, count: int, error: InputError) -> None:
-    if found := [label for label in _strays(data, count) if label != IGNORED]:
-        raise InputError(
-            f"{error} If the targets are classes, the label {found[0]:g} is out of range: number "
-            f"them from 0 to {count - 1}, or use a named loss, which does so."
-        ) from error
+def _check_finite(data: RawData) -> None:
+    for labels in data.label_sets:
+        check_finite(labels, "targets")
+
+
+def _check_ignored(label: int, count: int, targets: Tensor) -> None:
+    """No output changes what the loss makes of this label. That may be meant, or a slip."""
+    if label == count and targets.min() > 0:
+        raise InputError(_out_of_range(label, count))
+    if label != IGNORED:
+        warnings.warn(
+            f"The loss passes over the label {label}, which is none of the model's classes 0 to "
+            f"{count - 1}. So does the accuracy.",
+            stacklevel=2,
+        )
+
+
+def _out_of_range(label: float, count: int) -> str:
+    return (
+        f"If the targets are classes, the label {label:g} is out of range: number them from 0 to "
+        f"{count - 1}, or use a named loss, which does so."
+    )
 
 
 def _class_axes(outputs: Tensor, targets: Tensor) -> list[tuple[Axis, int]]:

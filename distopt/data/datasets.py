@@ -12,7 +12,7 @@ from distopt.data import source
 from distopt.data.batch import map_inputs, parts
 from distopt.data.examples import Examples, as_array, example_bytes, with_labels
 from distopt.data.items import Collator, same
-from distopt.data.lazy import lazily, probe_rows
+from distopt.data.lazy import PROBE, lazily, probe_rows
 from distopt.data.seeding import Generators
 from distopt.data.workers import Workers
 from distopt.errors import InputError
@@ -77,11 +77,12 @@ def _read(dataset: Any, collator: Collator, rows: np.ndarray, workers: Workers |
             return replace(whole, names=_class_names(dataset, whole.labels))
 
     if probe.labels is not None:
+        fewest = 1000 if probe.labels.ndim <= 2 else PROBE  # masks and images are large
         labels = _declared_labels(dataset)
         if labels is not None and np.array_equal(labels[probed], probe.labels):
             probe = replace(probe, labels=labels[rows])
         else:
-            scanned = source.shuffled(len(rows), 0) < max(min(MOST_SCANNED, affordable), 1000)
+            scanned = source.shuffled(len(rows), 0) < max(min(MOST_SCANNED, affordable), fewest)
             with generators.active():
                 found = [as_array(block.labels) for block in fetch.blocks(rows[scanned])]
             probe = with_labels(probe, found, bool(scanned.all()))
@@ -149,6 +150,6 @@ def _class_names(dataset: Any, labels: np.ndarray | None) -> tuple[str, ...] | N
     if not isinstance(classes, list | tuple) or getattr(dataset, "target_transform", None):
         return None
     names = tuple(map(str, classes))
-    if labels is None or labels.dtype.kind not in "iu":
+    if labels is None or labels.dtype.kind not in "iu" or labels.size != len(labels):
         return None
     return names if np.array_equal(np.unique(labels), np.arange(len(set(names)))) else None

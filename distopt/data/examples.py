@@ -58,6 +58,7 @@ class Examples:
     """Whether `labels` holds every label that the data has."""
     ragged: bool = False
     """Whether the inputs' shape may change from batch to batch."""
+    ragged_labels: bool = False
     share: float = HELD_OUT_SHARE
     val: Callable[[Request], "Examples"] | None = None
     test: Callable[[Request], "Examples"] | None = None
@@ -89,8 +90,8 @@ def example_bytes(examples: Examples) -> int:
 def with_labels(probe: Examples, blocks: list[np.ndarray], complete: bool) -> Examples:
     """`probe` with the labels of many batches, unless each batch's have a shape of their own."""
     assert probe.labels is not None
-    if any(block.shape[1:] != probe.labels.shape[1:] for block in blocks):
-        return replace(probe, all_labels=False, ragged=True)
+    if probe.ragged_labels or any(block.shape[1:] != probe.labels.shape[1:] for block in blocks):
+        return replace(probe, all_labels=False, ragged_labels=True)
     return replace(probe, labels=np.concatenate(blocks), all_labels=complete)
 
 
@@ -165,6 +166,8 @@ def check_counts(inputs: Any, labels: np.ndarray | None) -> int:
 def from_arrays(inputs: Any, labels: Any, **details: Any) -> Examples:
     """Checked examples from an array, a tuple or a dict of arrays, and their labels or None."""
     inputs = map_inputs(_stored, dict(inputs) if isinstance(inputs, Mapping) else inputs)
+    if isinstance(labels, Mapping):
+        raise InputError(f"The targets must be one array, not a dict of {list(labels)}.")
     labels = None if labels is None else np.atleast_1d(as_array(labels))
     check_counts(inputs, labels)
     return Examples(inputs, labels, **details)

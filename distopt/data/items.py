@@ -85,7 +85,8 @@ class Collator:
             return examples
         pairs = [self(items[start : start + 2]) for start in range(0, len(items) - 1, 2)]
         shapes = {parts(pair.inputs)[0].shape[1:] for pair in pairs}
-        return replace(examples, ragged=len(shapes) != 1)
+        label_shapes = {pair.labels.shape[1:] for pair in pairs if pair.labels is not None}
+        return replace(examples, ragged=len(shapes) != 1, ragged_labels=len(label_shapes) > 1)
 
 
 def same(first: Examples, second: Examples) -> bool:

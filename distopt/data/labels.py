@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -137,17 +136,6 @@ def _name_outputs(
     if not numbered and count > len(found):
         return (*found, *(f"(unused {number})" for number in range(len(found), count)))
     return None
-
-
-def announce_renumbering(schema: Schema) -> None:
-    """Say so if the model's class 0 is not the label 0."""
-    classes = schema.classes or ()
-    if is_numbered(classes) and list(map(int, classes)) != list(range(len(classes))):
-        warnings.warn(
-            f"The labels {listed(classes)} are taken as classes, and numbered 0 to "
-            f"{len(classes) - 1}. If they are quantities, set loss=squared-error.",
-            stacklevel=2,
-        )
 
 
 def as_quantities(schema: Schema, labels: np.ndarray) -> Schema:

@@ -63,45 +63,55 @@ class RawData:
 
     def as_given(self) -> Schema:
         """The schema in which targets stay as they are."""
-        return labels.as_given(self.schema, self.label_sets, self.train.ragged)
+        return labels.as_given(self.schema, self.label_sets, self.train.ragged_labels)
 
     def guess(self, errors: bool = False) -> Schema:
         """The schema that the labels suggest. `errors` says that the loss suits quantities.
 
         With such a loss, only a few labels of images are classes: the surveys compare them one-hot.
         """
-        given, images = self.label_sets[0], len(self.schema.input_shape or ()) == 3
-        if not labels.could_be_classes(given) or (
-            errors and not images and given.dtype.kind != "U"
-        ):
+        given = self.label_sets[0]
+        images = len(self.schema.input_shape or ()) == 3 and not self.schema.columns
+        if given.dtype.kind == "U":
+            return self.as_classes()
+        if not labels.could_be_classes(given) or (errors and not images):
             return self.as_quantities()
-        if given.dtype.kind == "U" or self.train.names:
-            return self.as_classes()
-        if not labels.look_like_quantities(given, images):
-            return self.as_classes()
-        if not errors:
+        many = not self.train.names and labels.look_like_quantities(given, images)
+        return self.as_quantities() if many else self.as_classes()
+
+    def announce(self, schema: Schema, guessed: bool) -> None:
+        """Say if whole numbers are numbered anew, or what they were `guessed` to be."""
+        given, classes = self.label_sets[0], schema.classes
+        if self.train.names or given.dtype.kind == "U":
+            return
+        if classes:
+            moved = classes != tuple(map(str, range(len(classes))))
+            if moved or (guessed and schema.scaling == "standardise" and len(classes) > 2):
+                warnings.warn(
+                    f"The labels {labels.listed(classes)} are taken as classes"
+                    f"{f', and numbered 0 to {len(classes) - 1}' if moved else ''}. "
+                    "If they are quantities, set loss=squared-error.",
+                    stacklevel=2,
+                )
+        elif guessed and labels.could_be_classes(given):
             warnings.warn(
                 f"The targets are whole numbers with {len(np.unique(given)):,} different values, "
                 "and are taken as quantities. If they are classes, set loss=cross-entropy.",
                 stacklevel=2,
             )
-        return self.as_quantities()
 
     def apply(self, schema: Schema) -> Data:
         """The data as `schema` describes it."""
         whole = train = to_source(self.train, schema)
-        digest, weights = fingerprint(self.train, whole.size), self.train.weights
+        digest = fingerprint(self.train, whole.size)
+        if self.train.weights is not None:
+            assert isinstance(whole, IndexedSource)
+            train = WeightedSource(whole, self.train.weights)
         if isinstance(self.val, Examples):
             val = to_source(self.val, schema)
             digest += fingerprint(self.val, val.size)
-        elif self.val.any():
-            train, val = whole.split(self.val)
-            weights = None if weights is None else weights[~self.val]
         else:
-            val = whole
-        if weights is not None:
-            assert isinstance(train, IndexedSource)
-            train = WeightedSource(train, weights)
+            train, val = train.split(self.val) if self.val.any() else (train, whole)
         test = _read_split(self.test, self.train.test, replace(self.request, schema=schema))
         return Data(train, val, to_source(test, schema) if test else None, schema, digest)
 
@@ -144,7 +154,7 @@ def load_data(data: Any, val: Any = None, test: Any = None, **options: Any) -> D
     if options.get("schema") or not raw.request.labelled:
         return raw.apply(raw.schema)
     schema = raw.guess()
-    labels.announce_renumbering(schema)
+    raw.announce(schema, guessed=True)
     return raw.apply(schema)
 
 

@@ -43,7 +43,7 @@ class MappedArray:
 @dataclass(frozen=True)
 class _Fetch:
     inputs: Any
-    labels: np.ndarray | None
+    labels: np.ndarray | MappedArray | None
 
     def __call__(self, rows: np.ndarray, key: tuple[int, ...] = ()) -> Examples:
         labels = None if self.labels is None else self.labels[rows]
@@ -57,10 +57,14 @@ def _is_mapped(part: Any) -> bool:
 
 def read_arrays(inputs: Any, labels: Any) -> Examples:
     """Examples from arrays. Mapped files that are too large for memory stay where they are."""
-    if sum(part.nbytes for part in parts(inputs) if _is_mapped(part)) <= source.MEMORY_LIMIT:
+    arrays = [*parts(inputs), labels]
+    if sum(part.nbytes for part in arrays if _is_mapped(part)) <= source.MEMORY_LIMIT:
         return from_arrays(inputs, labels)
-    labels = None if labels is None else np.atleast_1d(as_array(labels))
+    large = _is_mapped(labels) and labels.ndim > 2  # such as masks, or an autoencoder's images
+    labels = labels if large or labels is None else np.atleast_1d(as_array(labels))
     size = check_counts(inputs, labels)
     kept = map_inputs(lambda p: MappedArray(p) if _is_mapped(p) else as_array(p), inputs)
-    fetch = _Fetch(kept, labels)
-    return lazily(replace(fetch(probe_rows(size)), labels=labels), fetch, np.arange(size))
+    fetch = _Fetch(kept, MappedArray(labels) if large else labels)
+    probe = fetch(probe_rows(size))
+    probe = replace(probe, all_labels=False) if large else replace(probe, labels=labels)
+    return lazily(probe, fetch, np.arange(size))

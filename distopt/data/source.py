@@ -39,9 +39,9 @@ class Source(ABC):
     def head(self, count: int) -> "Source":
         """A fixed subset of at most `count` examples."""
 
+    @abstractmethod
     def split(self, held: np.ndarray) -> tuple["Source", "Source"]:
         """Training examples, and those that the mask holds out of them."""
-        raise NotImplementedError
 
     @property
     def nbytes(self) -> int:
@@ -99,5 +99,5 @@ class IndexedSource(Source):
             return self
         return self.subset(np.sort(shuffled(self.size, 0, 0, 2)[:count]))
 
-    def split(self, held: np.ndarray) -> tuple[Source, Source]:
+    def split(self, held: np.ndarray) -> tuple["IndexedSource", Source]:
         return self.subset(np.flatnonzero(~held)), self.subset(np.flatnonzero(held))

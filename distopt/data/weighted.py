@@ -22,7 +22,7 @@ class WeightedSource(Source):
                 "The sampler's weights must be finite and not negative, and some training "
                 "example's must be above 0."
             )
-        self.source, self.size = source, source.size
+        self.source, self.weights, self.size = source, weights, source.size
         self._edges = np.cumsum(weights)
         self._edges /= self._edges[-1]
 
@@ -36,6 +36,10 @@ class WeightedSource(Source):
 
     def head(self, count: int) -> Source:
         return self if count >= self.size else self.source.subset(self._spread(count))
+
+    def split(self, held: np.ndarray) -> tuple[Source, Source]:
+        train, val = self.source.split(held)
+        return WeightedSource(train, self.weights[~held]), val
 
     @property
     def nbytes(self) -> int:

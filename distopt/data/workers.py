@@ -47,7 +47,7 @@ class Workers:
 
     def __init__(self, loader: DataLoader) -> None:
         context = loader.multiprocessing_context
-        self._options = {
+        self._options: dict[str, Any] = {
             "num_workers": loader.num_workers,
             "worker_init_fn": partial(_start, loader.worker_init_fn),
             "multiprocessing_context": context and context.get_start_method(),
@@ -59,24 +59,28 @@ class Workers:
 
     def items(self, read: Read, rows: np.ndarray, key: tuple[int, ...]) -> list[Any]:
         """`read(rows)`, a piece at a time, with random draws that follow from `key`."""
-        with warnings.catch_warnings(action="ignore"):  # the user has heard of too many workers
-            if os.getpid() not in self._loaders:
-                self._loaders[os.getpid()] = DataLoader(
-                    _Pieces(read),
-                    batch_size=None,
-                    sampler=[],
-                    collate_fn=bytes,
-                    persistent_workers=True,
-                    generator=torch.Generator(),
-                    **self._options,  # type: ignore[arg-type]
-                )
-            loader = self._loaders[os.getpid()]
-            starts = range(0, len(rows), PIECE)
-            loader.sampler[:] = [(rows[at : at + PIECE], (*key, at)) for at in starts]  # type: ignore[index]
-            answers = iter(loader)
+        if os.getpid() not in self._loaders:
+            self._loaders[os.getpid()] = self._started(read)
+        loader: Any = self._loaders[os.getpid()]
+        starts = range(0, len(rows), PIECE)
+        loader.sampler[:] = [(rows[at : at + PIECE], (*key, at)) for at in starts]
         items = []
-        for piece in map(pickle.loads, list(answers)):
+        for piece in map(pickle.loads, list(loader)):
             if isinstance(piece, InputError):
                 raise piece
             items += piece
         return items
+
+    def _started(self, read: Read) -> DataLoader:
+        with warnings.catch_warnings(action="ignore"):  # the user has heard of too many workers
+            loader = DataLoader(
+                _Pieces(read),
+                batch_size=None,
+                sampler=[],
+                collate_fn=bytes,
+                persistent_workers=True,
+                generator=torch.Generator(),
+                **self._options,
+            )
+            iter(loader)
+        return loader

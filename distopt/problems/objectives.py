@@ -77,7 +77,7 @@ class Objective:
 
 def _poison(outputs: Tensor) -> Tensor:
     """`[n]`: NaN for a candidate with an output that is NaN or +inf, else 0. -inf is a mask."""
-    return outputs.detach().amax(tuple(range(1, outputs.ndim))) * 0
+    return outputs.detach().sum(tuple(range(1, outputs.ndim))).clamp_min(0) * 0
 
 
 def _tame(outputs: Tensor) -> Tensor:

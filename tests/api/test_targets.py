@@ -136,6 +136,15 @@ def test_missing_targets_reach_only_a_loss_that_masks_them():
 def test_a_label_that_the_loss_cannot_take_is_refused_before_the_run():
     with pytest.raises(distopt.InputError, match="label 2 is out of range"):
         run(lambda: net(2), BITS.where(torch.arange(200) != 77, 2), loss=nn.CrossEntropyLoss())
+    with pytest.raises(distopt.InputError, match="label 2 is out of range"):
+        run(lambda: net(2), BITS + 1, loss=lambda o, t: (o.argmax(1) != t).float().mean())
+
+
+def test_only_a_files_labels_are_numbered_for_the_users_loss(tmp_path):
+    np.savez(path := tmp_path / "data.npz", x=X, y=BITS + 1)
+    with pytest.warns(UserWarning, match="numbered 0 to 1"):
+        result = fit(seeded(lambda: net(2)), path, val=path, loss=nn.CrossEntropyLoss())
+    assert result.val_loss == pytest.approx(F.cross_entropy(result.model(X), BITS).item(), rel=1e-4)
 
 
 @pytest.mark.parametrize("loss", [None, nn.CrossEntropyLoss()])
@@ -184,8 +193,11 @@ def test_an_estimate_of_0_or_1_is_judged_against_a_half(loss):
         (nn.BCEWithLogitsLoss(), BITS, 1, True),
         (nn.CrossEntropyLoss(), BITS, 2, True),
         (nn.MSELoss(), BITS + (X[:, 1] > 0), 1, False),
+        (nn.CrossEntropyLoss(), torch.arange(200) % 25 * 100, 25, True),
+        (nn.PoissonNLLLoss(), torch.arange(200) * 3, 1, False),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The labels 0, 100")
 def test_a_built_in_model_is_sized_for_the_loss(loss, labels, width, classes):
     result = fit("mlp", (X, labels), val=None, loss=loss, generations=1)
     assert result.model(X).shape == (200, width) and (result.val_accuracy is not None) == classes
@@ -249,6 +261,8 @@ def test_segmentation(loss, width, masks, tmp_path):
     np.save(tmp_path / "new.npy", IMAGES[:2].numpy())
     rows = distopt.predict(out, tmp_path / "new.npy", model)
     assert rows[1]["class"] == list(map(str, picks[1].tolist()))
+    lines = saved.predict(str(out), [str(tmp_path / "new.npy")], model)[1].splitlines()
+    assert len(lines) == 73 and lines[-1].split(",")[1:3] == ["35", rows[1]["class"][35]]
 
 
 def tagging_loss(outputs, targets):

@@ -18,7 +18,7 @@ import distopt
 from distopt.data import load_data, streams
 from distopt.engine import network
 from distopt.errors import InputError
-from tests.data.helpers import as_tensors, assert_same_data, equal, pictures, whole
+from tests.data.helpers import as_tensors, assert_same_data, equal, for_model, pictures, whole
 from tests.helpers import fit
 
 PIXELS, LABELS = pictures()
@@ -221,6 +221,15 @@ def test_a_mapped_file_travels_by_name(tmp_path, little_memory):
     message = cloudpickle.dumps(data.train)
     assert len(message) < PIXELS.nbytes
     assert equal(cloudpickle.loads(message).batch(0, 3, 9), data.train.batch(0, 3, 9))
+
+
+def test_mapped_images_as_targets_stay_on_disk(tmp_path, little_memory):
+    np.save(tmp_path / "x.npy", X.numpy())
+    view = np.load(tmp_path / "x.npy", mmap_mode="r")
+    train = for_model((view, view), model=torch.nn.Conv2d(1, 1, 1)).train
+    message = cloudpickle.dumps(train)
+    batch = cloudpickle.loads(message).batch(0, 3, 9)
+    assert len(message) < view.nbytes / 2 and torch.equal(batch.inputs, batch.targets)
 
 
 def counting():

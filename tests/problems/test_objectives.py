@@ -91,7 +91,8 @@ def torch_accuracy(outputs, targets):
 def test_outputs_that_are_not_finite_score_nan(spec):
     outputs, targets = batch(n=4)
     objective = resolve_objective(spec, costs=COSTS).checked(outputs[0], targets)
-    outputs[1:3, 5, 2], outputs[3] = torch.tensor([np.nan, np.inf]), -np.inf
+    outputs[1:, 5, 2] = torch.tensor([np.nan, np.inf, np.inf])
+    outputs[3, 0, 0] = -np.inf
     assert objective.stack(outputs, targets).isnan().tolist() == [False, True, True, True]
 
 
