@@ -194,8 +194,8 @@ def test_a_refiner_that_diverges_loses_nothing():
 def test_whole_numbers_are_quantities_where_the_loss_says_so():
     inputs = TRAIN[0].flatten(1)
     prices = inputs, (1000 * inputs[:, 0]).long()
-    with pytest.raises(distopt.InputError, match="loss=squared-error"):
-        fit("mlp", prices, val=None)
+    with pytest.warns(UserWarning, match="taken as quantities"):
+        assert fit("mlp", prices, val=None, generations=1).model(inputs).shape == (240, 1)
     for data, outputs in ((prices, 1), ((inputs, TRAIN[1]), 1), (TRAIN, 3)):
         model = fit("mlp", data, val=None, loss="squared-error", generations=1).model
         assert model(data[0]).shape == (240, outputs)

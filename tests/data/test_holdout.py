@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 import distopt
+from distopt.api.inputs import load_model_and_data
+from distopt.api.settings import Settings
 from distopt.data import Schema, load_data
 from distopt.errors import InputError
 from tests.data.helpers import for_model, pictures, whole, write_images
@@ -105,6 +107,17 @@ def test_a_resumed_run_validates_on_no_row_that_it_trained_on(tmp_path, released
     assert result.val_loss == pytest.approx(loss.item(), rel=1e-4)
 
 
+def test_a_schema_of_format_1_keeps_its_classes_and_its_rows():
+    """The figures are those of release 0.1.0."""
+    schema = Schema(task="classification", classes=("1", "2", "3"), input_shape=(2,), outputs=3)
+    pair = np.arange(60, dtype=np.float32).reshape(30, 2), np.arange(30) % 3 + 1
+    settings = Settings(model=nn.Linear(2, 3), data=pair, loss=nn.CrossEntropyLoss(), seed=4)
+    data, held = load_model_and_data(settings, schema)[1], torch.tensor([2, 5, 19])
+    assert data.fingerprint == "b10999b6cc44cc48"
+    assert torch.equal(whole(data.val).inputs[:, 0], 2.0 * held)
+    assert torch.equal(whole(data.val).targets, held % 3)
+
+
 def test_a_trained_model_keeps_its_sides_on_any_seed(tmp_path):
     out, data = tmp_path / "run", rows(np.s_[:200])
     result = fit(MODEL, data, val=None, out=out, generations=1, seed=3)
@@ -117,6 +130,12 @@ def test_a_trained_model_keeps_its_sides_on_any_seed(tmp_path):
         assert sides(for_model(data, seed=7, **start)) == expected
     assert sides(for_model(data, seed=7, model=MODEL)) != expected
     assert for_model(rows(np.s_[500:600]), model=result.model).val.size == 10
+    quick = {"evaluations": 16, "population": 8, "actors": 0, "progress": False}
+    distopt.compare(
+        result.model, data, algorithms=["pso", "ga"], seeds=2, out=tmp_path / "c", **quick
+    )
+    records = [stored(run).held_out for run in tmp_path.glob("c/runs/*/seed-?")]
+    assert records == [stored(out).held_out] * 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
