@@ -141,6 +141,8 @@ def _parse(path: Path, request: Request) -> Table:
         empty[place] = column.fillna("").astype(str).str.strip() == ""
     filled = ~empty.all(axis=1)
     frame, empty = frame[filled], empty[filled]
+    if frame.empty:
+        raise InputError(f"All the values in {path} are missing: the data set is empty.")
 
     if header:
         count = max(place for place, name in enumerate(header) if name) + 1

@@ -62,6 +62,7 @@ def test_files_as_people_save_them(write, text):
     [
         ("", "empty"),
         ("a,b,label\n", "no rows"),
+        ("a,label\nNA,\nNA,", "All the values .* are missing"),
         (CLEAN + "inf,1,oak", "line 32: column 'height' holds 'inf'"),
         (CLEAN + '1,2,"oak\n3,4,elm', "closing quote"),
         (CLEAN + "1,unknown,oak\n" * 9, "line 32: column 'girth' holds 'unknown'"),
@@ -86,7 +87,7 @@ def test_files_as_people_save_them(write, text):
         ("a,b,c\n1,2,0\n3,4,1\n", "Set label= to one of: a, b, c"),
         ("a,target\n1,0.5\n2,oops\n", "line 3: column 'target' holds 'oops'"),
     ],
-    ids=range(25),
+    ids=range(26),
 )
 def test_faults_are_named_with_their_line(write, text, message):
     with pytest.raises(InputError, match=message):
