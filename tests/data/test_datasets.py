@@ -183,14 +183,19 @@ def test_a_run_reads_a_stream_in_linear_time(monkeypatch):
         starts.append(1)
         for x, y in itertools.cycle(PAIRS):
             reads.append(1)
-            yield x, y
+            yield x, y + 0.5
 
-    monkeypatch.setattr(network, "FRAME_PACE", 0)
-    monkeypatch.setattr(network, "GENERATION_COST", 1)
+    monkeypatch.setattr(network, "FRAME_PACE", 0)  # a regression's layers are measured often
     starts, reads, work = [], [], []
     for generations in 12, 48:
         starts.clear(), reads.clear()
-        fit(data=counted, algorithm=distopt.PSO(stint=1), generations=generations)
+        fit(
+            "mlp",
+            counted,
+            val=(X, Y + 0.5),
+            algorithm=distopt.PSO(stint=1),
+            generations=generations,
+        )
         work.append((len(starts), len(reads)))
     assert work[1][0] == work[0][0] and work[1][1] - work[0][1] <= 2 * 36 * 32
 
