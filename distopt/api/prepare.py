@@ -20,6 +20,7 @@ from distopt.engine.network import NetworkCourse
 from distopt.errors import InputError
 from distopt.problems.evaluate.check import fastest_way
 from distopt.problems.evaluate.fused import Tapes
+from distopt.problems.evaluate.loop import Precision
 from distopt.problems.network.calibrate import loop_notice
 from distopt.problems.network.frames import Cut, Frame, spreads
 from distopt.problems.network.habits import observe, refuse_weights_in_loss
@@ -58,11 +59,11 @@ class Prepared:
         return Job(search, problem, request, exact, it.address, it.callbacks, fingerprint)
 
     def sizing_for(self, device: Kind) -> Sizing:
-        """Only fused blocks grow: any other candidate costs a whole forward pass already."""
+        """Only fused blocks grow: any other candidate costs a pass or a call of its own."""
         task, usual = self.task, self.settings.algorithm.populations["blocks"]
         if not task.fused or task.looped:
             return Sizing()
-        if task.whole:
+        if task.whole or not task.objective.batched:
             return Sizing(device)
         dearest = usual * max(stop.cost * stop.batch_size for stop in task.stops)
         wanted = (self.given.population or 0) / usual or LONGEST_GENERATION / dearest
@@ -70,9 +71,10 @@ class Prepared:
         return Sizing(device, min(1 << round(math.log2(max(wanted, 1))), max(most, 1)))
 
     def with_sizing(self, sizing: Sizing) -> "Prepared":
-        it, task = self.settings, replace(self.task, sizing=sizing)
         if sizing == self.task.sizing:
             return self
+        task = replace(self.task, sizing=sizing, precision=_precision(self.given, sizing.device))
+        it = self.settings.model_copy(update={"precision": task.precision})
         if not task.whole:
             layers = tuple(stop.layer for stop in task.stops)
             task = replace(task, stops=plan_stops(layers, task.forward_cost, it.batch_size, sizing))
@@ -135,7 +137,7 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
         link_share=algorithm.link_share(),
         fused=settings.evaluator == "auto",
         looped=bool(reason),
-        precision=settings.precision,
+        precision=_precision(settings, "cpu"),
         seed=settings.seed,
         refiner=refiner,
         refiner_objective=objectives.refiner,
@@ -147,6 +149,7 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
         "loss": objectives.spec,
         "maximize": objectives.loss.maximize,
         "layers": layers,
+        "precision": task.precision,
         "refiner": refiner,
     }
     if all(getattr(settings, limit) is None for limit in LIMITS):
@@ -154,6 +157,12 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
     ratio = network.forward_cost / min(stop.cost for stop in stops)
     notices = [loop_notice("This model", reason, ratio)] if reason else []
     return Prepared(settings.model_copy(update=filled), task, notices, settings)
+
+
+def _precision(settings: Settings, device: Kind) -> Precision:
+    if settings.precision != "auto":
+        return settings.precision
+    return "float32" if device == "cpu" else "tf32"
 
 
 def _unfusable(replica: Replica, layer: Layer, batch: Batch) -> str:

@@ -12,6 +12,7 @@ from distopt.data import Schema, Source, load_data, load_examples, load_inputs
 from distopt.errors import InputError
 from distopt.models import build_model
 from distopt.models.history import remember_held_out
+from distopt.models.state import load_tensor_state
 from distopt.problems.measures import probabilities
 from distopt.problems.network import figures
 from distopt.problems.objectives import class_report, resolve_objective
@@ -92,7 +93,7 @@ class _Saved:
         self.schema = Schema(**self.config["schema"])
         self.model = build_model(self.setting("model") if model is None else model, self.schema, 0)
         try:
-            self.model.cpu().eval().load_state_dict(state)
+            load_tensor_state(self.model.cpu().eval(), state)
         except RuntimeError as error:
             raise InputError(f"The model does not match the run's weights. {error}") from error
         remember_held_out(self.model, self.schema.held_out)
@@ -112,6 +113,6 @@ class _Saved:
 
     def run(self, source: Source) -> tuple[torch.Tensor, torch.Tensor]:
         try:
-            return figures.predict(lambda batch: batch.clone().call(self.model), source)
+            return figures.predict(self.model, source)
         except RuntimeError as error:
             raise InputError(f"The model cannot take this data: {error}") from error

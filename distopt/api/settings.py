@@ -124,9 +124,10 @@ class Settings(SearchSettings):
     """`auto` takes GPUs where there are any."""
     gpus: int | None = Field(None, ge=0)
     """The most GPUs to take."""
-    precision: Precision = "auto"
-    """Of the candidates' forward passes. `auto` is `float32`, but that a GPU's convolutions may
-    round to TF32, as in plain PyTorch. Validation and test are always in full float32."""
+    precision: Literal["auto"] | Precision = "auto"
+    """Of the candidates' forward passes. With `tf32` a GPU's convolutions round as in plain
+    PyTorch, also in gradient steps. `auto` is that on a GPU, and `float32` on a CPU or in the plain
+    loop. Validation and test are always in full float32."""
     out: str | Literal[False] | None = None
     """The run's folder or URL, which is never overwritten. By default a new one under `runs/`;
     False keeps nothing."""

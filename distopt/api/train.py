@@ -12,12 +12,14 @@ from distopt.api.prepare import Prepared, prepare
 from distopt.api.result import Result
 from distopt.api.settings import HARDWARE, LIMITS, Settings
 from distopt.data import Schema
+from distopt.data.schema import HeldOut
 from distopt.driver.loop import Driver, Ending
 from distopt.driver.signals import Signals
 from distopt.errors import InputError
+from distopt.models.history import remember_held_out
 from distopt.models.state import load_tensor_state
 from distopt.profiles import Sizing
-from distopt.runs.checkpoints import has_checkpoint, start_again
+from distopt.runs.checkpoints import has_checkpoint, latest_checkpoint, start_again
 from distopt.runs.folder import RunFolder
 from distopt.runs.history import History
 from distopt.runs.log import RunLog
@@ -76,7 +78,7 @@ def _prepare_again(folder: RunFolder, settings: dict[str, Any]) -> tuple[Prepare
     if any(limit in settings for limit in LIMITS):
         settings = dict.fromkeys(LIMITS) | settings
     checked = Settings(**from_config(config, folder.location, settings))
-    prepared = prepare(checked, Schema(**config["schema"]))
+    prepared = prepare(checked, _stored_schema(folder, config))
     sizing = config.get("sizing", {})  # format 1 knew only the CPU's
     if sizing is None:
         _refuse_changes(config, _unsized_config(prepared))
@@ -86,12 +88,21 @@ def _prepare_again(folder: RunFolder, settings: dict[str, Any]) -> tuple[Prepare
     return prepared, prepared.task.sizing
 
 
+def _stored_schema(folder: RunFolder, config: dict[str, Any]) -> Schema:
+    schema = Schema(**config["schema"])
+    if schema.held_out is None and (checkpoint := latest_checkpoint(folder, Progress().notice)):
+        run: Any = checkpoint.read("run")  # format 1 knows its data only by this digest
+        return schema.model_copy(update={"held_out": HeldOut(fingerprint=run["fingerprint"])})
+    return schema
+
+
 def _unsized_config(prepared: Prepared) -> dict[str, Any]:
     """Without the defaults that depend on the device, which is not known yet."""
     config, given = to_config(prepared.settings, prepared.task), prepared.given
     undecided = given.algorithm.scaling.keys() - given.algorithm.model_fields_set
     algorithm = {name: it for name, it in config["algorithm"].items() if name not in undecided}
-    return config | {"algorithm": algorithm, "population": given.population, "sizing": None}
+    config |= {"population": given.population, "precision": given.precision}
+    return config | {"algorithm": algorithm, "sizing": None}
 
 
 def _refuse_lost_checkpoints(folder: RunFolder) -> None:
@@ -109,7 +120,7 @@ def _refuse_lost_checkpoints(folder: RunFolder) -> None:
 def _refuse_changes(old: dict[str, Any], new: dict[str, Any]) -> None:
     if old["architecture"] != new["architecture"]:
         raise InputError("The model's parameters are not those of the run's model.")
-    for name in sorted(new.keys() - _CHANGEABLE):
+    for name in sorted(new.keys() - _CHANGEABLE - {"schema"}):  # imposed, but it notes new rows
         if old[name] != new[name] and OBJECT not in f"{old[name]}{new[name]}":
             raise InputError(
                 f"A resumed run keeps its {name}, which is {old[name]!r:.200}. "
@@ -146,6 +157,7 @@ def _result(prepared: Prepared, ending: Ending, history: History, folder: RunFol
     state, val, test = ending.outcome
     model = prepared.task.module
     load_tensor_state(model, state)
+    remember_held_out(model, prepared.task.data.schema.held_out)
     weights = [p for p in model.parameters() if p.requires_grad]
     zeros = sum(int((p == 0).sum()) for p in weights)
     return Result(

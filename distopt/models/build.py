@@ -4,6 +4,7 @@ import copy
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from distopt.data import Schema
@@ -18,7 +19,7 @@ def build_model(spec: Any, schema: Schema, seed: int) -> nn.Module:
     if is_reference(spec):
         spec = import_reference(spec)
     if isinstance(spec, nn.Module):
-        return _copy(spec)
+        return copy_model(spec)
     with Generators(seed).active():
         if not isinstance(spec, str):
             return _call(spec)
@@ -30,7 +31,7 @@ def build_model(spec: Any, schema: Schema, seed: int) -> nn.Module:
             ) from error
 
 
-def _copy(model: nn.Module) -> nn.Module:
+def copy_model(model: nn.Module) -> nn.Module:
     # `deepcopy` refuses lazy buffers, and results of a forward pass that a module has kept.
     copies: dict[int, Any] = {}
     for module in model.modules():
@@ -40,9 +41,14 @@ def _copy(model: nn.Module) -> nn.Module:
             elif isinstance(value, Tensor) and not value.is_leaf:
                 copies[id(value)] = value.detach().clone()
     try:
-        return copy.deepcopy(model, copies)
+        with torch.no_grad():
+            twin = copy.deepcopy(model, copies)
     except (TypeError, RuntimeError) as error:
         raise InputError(f"The model cannot be copied, which every agent needs: {error}") from error
+    for new, old in zip(twin.parameters(), model.parameters(), strict=True):
+        if new.requires_grad != old.requires_grad:  # TorchScript copies them as plain tensors
+            new.requires_grad_(old.requires_grad)
+    return twin
 
 
 def _call(factory: Any) -> nn.Module:
@@ -56,4 +62,4 @@ def _call(factory: Any) -> nn.Module:
     model = factory()
     if not isinstance(model, nn.Module):
         raise InputError(f"The model's factory gave a {type(model).__name__}, not an nn.Module.")
-    return _copy(model)  # A factory may hand out a module that the caller still holds.
+    return copy_model(model)  # A factory may hand out a module that the caller still holds.

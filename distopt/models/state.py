@@ -11,18 +11,18 @@ def tensor_state(module: nn.Module) -> dict[str, Tensor]:
     return {
         name: value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, value in module.state_dict().items()
-        if _is_plain(value)
+        if is_plain(value)
     }
 
 
 def load_tensor_state(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """As strict as `load_state_dict`, about all that `tensor_state` gives."""
     state = module.state_dict()  # it carries the versions that some modules read their state by
-    for name in [name for name, value in state.items() if _is_plain(value)]:
+    for name in [name for name, value in state.items() if is_plain(value)]:
         del state[name]
     state.update(tensors)
     module.load_state_dict(state)
 
 
-def _is_plain(value: object) -> bool:
+def is_plain(value: object) -> bool:
     return isinstance(value, Tensor) and not value.is_quantized

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from distopt.errors import InputError
+from distopt.models.state import is_plain, load_tensor_state
 
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # DataParallel and torch.compile
@@ -20,6 +21,7 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Fill `model` from a .safetensors, .pt or .pth file. On a mismatch it stays as it was."""
     path = Path(path).expanduser()
     state, own = _read(path), model.state_dict(keep_vars=True)
+    own = {name: value for name, value in own.items() if is_plain(value)}
     for prefix in _WRAPPER_PREFIXES:
         if all(name.startswith(prefix) and name not in own for name in state):
             state = {name.removeprefix(prefix): value for name, value in state.items()}
@@ -39,7 +41,7 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
     if faults:
         more = f"; and {len(faults) - 4} more" if len(faults) > 4 else ""
         raise InputError(f"{path} does not fit the model: {'; '.join(faults[:4])}{more}.")
-    model.load_state_dict(state)
+    load_tensor_state(model, state)
 
 
 def _read(path: Path) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -14,9 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from distopt.data.schema import IGNORED, Scores, Task
+from distopt.devices import gpu
 from distopt.errors import InputError
 from distopt.names import import_reference, is_reference, unknown
 from distopt.problems import measures
+from distopt.problems.following import Following
 from distopt.problems.forms import TargetForm, order_matters, target_forms
 
 _TILE = 320_000  # outputs that a CPU scores at once; more would leave its cache
@@ -33,6 +35,11 @@ class Objective:
     """Whether it has a gradient. None for a user's function that has not been `checked`."""
     task: Task | Literal["binary"] | None
     """What it takes the targets for. None for a user's function, which gets them as they are."""
+
+    @property
+    def batched(self) -> bool:
+        """Whether many candidates are scored in one call."""
+        return True
 
     def stack(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """`[n, B, ...]` to `[n]`: each candidate's value, NaN if an output is NaN or +inf."""
@@ -141,6 +148,10 @@ class _Function(Objective):
     on_host: bool = False
     vectorised: bool = False
 
+    @property
+    def batched(self) -> bool:
+        return self.vectorised
+
     def _values(self, outputs: Tensor, targets: Tensor) -> Tensor:
         poison = _poison(outputs)
         if self.on_host:
@@ -153,7 +164,7 @@ class _Function(Objective):
             # On this batch it may take a branch that vmap cannot. A fault of its own recurs below.
             with suppress(Exception):
                 return self._together(outputs, targets).to(poison) + poison
-        lost = outputs.new_tensor(math.nan)
+        lost = outputs.new_full((), math.nan)
         values = [
             self._scalar(row, targets).to(lost) if mark == 0 else lost
             for row, mark in zip(outputs, poison.tolist(), strict=True)
@@ -175,7 +186,8 @@ class _Function(Objective):
         ]
         if self.arrays:
             pair = [each.numpy(force=True) for each in pair]
-        return self.function(*(reversed(pair) if self.targets_first else pair))
+        with Following(outputs.device) if gpu().is_initialized() else nullcontext():
+            return self.function(*(reversed(pair) if self.targets_first else pair))
 
     def _scalar(self, outputs: Tensor, targets: Tensor) -> Tensor:
         value = self._call(outputs, targets)

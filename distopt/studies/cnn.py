@@ -61,7 +61,7 @@ def model_name(params: Mapping[str, Any]) -> str:
 
 def assess(model: nn.Module, source: Source, schema: Schema) -> dict[str, float]:
     """The loss and, for classes, the accuracy."""
-    outputs, targets = predict(lambda batch: batch.call(model.eval()), source)
+    outputs, targets = predict(model.eval(), source)
     names = [LOSSES[schema.task], *(["accuracy"] if schema.classes else [])]
     loss, *metrics = (resolve_objective(name).checked(outputs[:16], targets[:16]) for name in names)
     return figures(outputs, targets, loss, {metric.name: metric for metric in metrics})

@@ -11,6 +11,7 @@ from typing import Any
 import safetensors.torch
 from torch import nn
 
+from distopt.api.device import sized
 from distopt.api.prepare import prepare
 from distopt.api.settings import Settings
 from distopt.api.train import fit, resume
@@ -38,7 +39,7 @@ def compare(model: Any, data: Any, **settings: Any) -> Comparison:
     common, entries, seeds = Settings(**shared), read_entries(own.algorithms), own.seed_list()
     shared = {name: value for name, value in shared.items() if name != "out"}
     with open_archive(common.out) as archive, ExitStack() as stack:
-        checked = _check(entries, shared, limit)
+        checked = _check(entries, shared, limit, stack)
         measure = own.rank_by or checked.measures[0]
         if measure not in checked.measures:
             raise InputError("rank_by=accuracy needs classes, and a model that scores them.")
@@ -90,7 +91,8 @@ class _Checked:
     module: nn.Module
 
 
-def _check(entries: list[Entry], shared: dict[str, Any], limit: str) -> _Checked:
+def _check(entries: list[Entry], shared: dict[str, Any], limit: str, stack: ExitStack) -> _Checked:
+    """Any cluster that the entries are sized for stays open on `stack`."""
     own, requests = {}, set()
     for entry in entries:
         try:
@@ -102,6 +104,7 @@ def _check(entries: list[Entry], shared: dict[str, Any], limit: str) -> _Checked
                 f"{entry.label} takes gradient steps, which a budget of {limit} does not count. "
                 "Use seconds or examples."
             )
+        prepared = stack.enter_context(sized(prepared, Progress().notice))
         common, own[entry.label] = identify(prepared)
         requests.add(prepared.job.request)
     task, measures = prepared.task, ["loss"]

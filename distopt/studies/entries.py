@@ -154,7 +154,13 @@ def identify(prepared: Prepared) -> tuple[dict[str, Any], dict[str, Any]]:
     for name, source in (("validation data", data.val), ("test data", data.test)):
         if source is not None:
             batch = source.batch(0, 0, 256)
-            tensors = [*parts(batch.inputs), *([] if batch.targets is None else [batch.targets])]
+            targets = batch.targets
+            # In one form, whether or not the loss gets them as they were given.
+            if data.schema.task == "regression" or data.schema.outputs == 1:
+                targets = targets.reshape(batch.size, -1).float()
+            elif data.schema.classes:
+                targets = targets.reshape(batch.size, -1).squeeze(1).long()
+            tensors = [*parts(batch.inputs), targets]
             sample = pack({str(at): part for at, part in enumerate(tensors)})
             shared[name] = _digest(f"{source.size}".encode() + sample)
     return shared, {name: config[name] for name in OWN}

@@ -13,7 +13,7 @@ from torch import nn
 
 from distopt.api.config import OBJECT, check_stored, plain, plain_settings
 from distopt.api.settings import HARDWARE, LIMITS
-from distopt.data import Data, load_data
+from distopt.data import Data, Schema, load_data
 from distopt.driver.hooks import Hooks
 from distopt.driver.job import Job
 from distopt.driver.loop import Ending
@@ -39,6 +39,7 @@ SHOWN_FAILURES = 3
 _UNSAVED = ("callbacks", "out", "progress", "resume")
 _CHANGEABLE = {*LIMITS, *HARDWARE, "trial_seconds", "trial_cpus", "trial_gpus"}
 _CHANGEABLE |= {"data", "val", "test"}  # they may move, and the fingerprint guards their content
+_CHANGEABLE |= {"schema"}  # it is imposed, and a newer format adds keys to it
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class _Study(Hooks):
         self.data: Data | None = None
         self.failures = 0
         if settings.objective is None:
-            self.objective, self.space = self._cnn()
+            self.objective, self.space = self._cnn(old.get("schema"))
         else:
             self.objective, self.space = self._own()
         self.config = self._config()
@@ -177,15 +178,15 @@ class _Study(Hooks):
         _check_arguments(objective, space)
         return objective, space
 
-    def _cnn(self) -> tuple[Callable[..., Any], Space]:
+    def _cnn(self, stored: dict[str, Any] | None) -> tuple[Callable[..., Any], Space]:
         it = self.settings
         if it.maximize:
             raise InputError("maximize needs an objective: CNNs are ranked by validation loss.")
         given = "sample" if it.data is None else it.data
         self.settings = it.model_copy(update={"data": given})
-        self.data = data = load_data(
-            given, it.val, it.test, seed=it.seed, label=it.label, image_shape=it.image_shape
-        )
+        schema = Schema(**stored) if stored else None
+        options = {"seed": it.seed, "label": it.label, "image_shape": it.image_shape}
+        self.data = data = load_data(given, it.val, it.test, schema=schema, **options)
         cuda = 0 not in (it.gpus, it.trial_gpus)
         trial = cnn.CNNTrial(
             data.train, data.val, data.schema, it.epochs, it.batch_size, it.seed, cuda

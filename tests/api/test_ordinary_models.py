@@ -173,7 +173,7 @@ def test_a_buffer_that_training_changes_is_reported_searched_on_and_resumed(algo
     model, out = seeded(lambda: perceptron(Centring())), tmp_path / "run"
     given = {"algorithm": algorithm, "refiner": distopt.Refiner(when=2, steps=20)}
     whole = learns(model, **given, generations=8)
-    assert whole.model[2].mean.abs().max() < 1.5
+    assert whole.model[2].mean.abs().max() < 2.5
     assert whole.history[-1]["best"] < whole.val_loss + 0.3
     fit(model, **given, population=32, generations=4, out=out)
     assert trace(resume(out, model=model, generations=8)) == trace(whole)

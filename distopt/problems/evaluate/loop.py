@@ -12,7 +12,7 @@ from distopt.data import Batch
 from distopt.models.calls import outputs_of
 from distopt.problems.evaluate.blocks import Block
 
-Precision = Literal["auto", "float32", "bfloat16"]
+Precision = Literal["float32", "tf32", "bfloat16"]
 
 
 def arithmetic(device: torch.device, bfloat16: bool) -> AbstractContextManager[object]:

@@ -47,7 +47,8 @@ def measure_frame(
         block = replace(frame, scale=scale).block(layer, everything, task.seed, attempt, device)
         rows = STEP * torch.randn(2, block.width, generator=noise).to(device, non_blocking=True)
         moved = torch.cat(list(Loop(tapes.module, tapes.parameters, block, few).outputs(rows)))
-        change = float((moved.float() - outputs.float()).square().mean().sqrt())
+        shift = (moved.float() - outputs.float()).masked_fill(outputs.isneginf(), 0)  # a mask
+        change = float(shift.square().mean().sqrt())
         factor = STEP * unit / change if 0 < change < math.inf else 1.0 if change == 0 else 0.1
         scale = min(scale * factor, largest * share)
     frame = replace(frame, scale=scale / share)
@@ -70,6 +71,6 @@ def loop_notice(what: str, reason: str, ratio: float) -> str:
 def _output_unit(task: NetworkTask, outputs: Tensor, targets: Tensor) -> float:
     """A large change in the outputs: one logit, or what a regression still has to explain."""
     if task.data.schema.task == "regression" and outputs.numel() == targets.numel():
-        error = float((outputs.flatten() - targets.flatten()).square().mean().sqrt())
+        error = float((outputs.flatten() - targets.flatten().float()).square().mean().sqrt())
         return error if 0 < error < math.inf else 1.0
     return 0.25 if task.objective.name.endswith("-error") else 1.0

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distopt.data import Batch
+from distopt.data import Batch, Source
 from distopt.devices import device_of, gpu_arithmetic
 from distopt.population.crew import Seat
 from distopt.population.streams import subseed
@@ -79,6 +79,11 @@ class NetworkProblem:
     def practice(self) -> Practice:
         return Practice(self.task, self.replica, self.train, lambda: self.block)
 
+    @cached_property
+    def calibration(self) -> Source:
+        """The examples that frames are measured on. A stream would be replayed for each layer."""
+        return self.train if self.train.size else self.train.head(4 * SAMPLES)
+
     # On every actor.
 
     def enter(self, stop: int, visit: int, step: float) -> None:
@@ -135,7 +140,7 @@ class NetworkProblem:
     def measure(self, stop: int, visit: int) -> tuple[str | None, Frame]:
         plan, known = self.task.stops[stop], self.frames.get(stop)
         count = max(128, SAMPLES // plan.layer.positions) if plan.layer.weight else 64
-        batch = self.train.batch(subseed(self.task.seed, "frames"), visit * SAMPLES, count)
+        batch = self.calibration.batch(subseed(self.task.seed, "frames"), visit * SAMPLES, count)
         way = known.way if known else None
         return measure_frame(self.task, plan, self.tapes, batch, way, self.tiling)
 

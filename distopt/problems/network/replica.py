@@ -1,6 +1,5 @@
 """A copy of the user's module on a device, in the mode that each use needs."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
@@ -12,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from distopt.data import Batch
 from distopt.data.seeding import seeded
+from distopt.models.build import copy_model
 from distopt.problems.network.spectral import find_spectral
 
 
@@ -41,7 +41,7 @@ class Replica:
     def __init__(self, module: nn.Module, untrained: list[str], device: torch.device) -> None:
         self.key: tuple[int, ...] = ()
         """Seeds what a forward pass draws, after `repeat_draws`."""
-        self.module = copy.deepcopy(module).to(device).to(memory_format=torch.contiguous_format)
+        self.module = copy_model(module).to(device).to(memory_format=torch.contiguous_format)
         for part in self.module.modules():  # `to` leaves tensors that are plain attributes behind
             own = vars(part)
             own |= {name: it.to(device) for name, it in own.items() if type(it) is Tensor}
