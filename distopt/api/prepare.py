@@ -77,7 +77,10 @@ class Prepared:
         it = self.settings.model_copy(update={"precision": task.precision})
         if not task.whole:
             layers = tuple(stop.layer for stop in task.stops)
-            task = replace(task, stops=plan_stops(layers, task.forward_cost, it.batch_size, sizing))
+            task = replace(
+                task,
+                stops=plan_stops(layers, task.forward_cost, task.targets, it.batch_size, sizing),
+            )
             size = self.given.population or it.algorithm.populations["blocks"] * sizing.scale
             algorithm = self.given.algorithm.on("blocks", sizing.scale)
             it = it.model_copy(update={"population": size, "algorithm": algorithm})
@@ -116,7 +119,8 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
     size = settings.batch_size or (PLAIN_BATCH if plain else None)
     if norms and min(size or 2, data.train.size or 2) < 2:
         raise InputError("Untrained BatchNorm needs at least 2 examples in a batch.")
-    stops = plan_stops(chosen, network.forward_cost, size, Sizing())
+    targets = max(1, batch.targets[0].numel())
+    stops = plan_stops(chosen, network.forward_cost, targets, size, Sizing())
     if terrain == "whole":
         cut = Cut(everything.size)
         stops = [Stop(everything, cut, network.forward_cost, network.widest, size or 0)]
@@ -134,6 +138,7 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
         whole=terrain == "whole",
         forward_cost=network.forward_cost,
         widest=network.widest,
+        targets=targets,
         link_share=algorithm.link_share(),
         fused=settings.evaluator == "auto",
         looped=bool(reason),

@@ -144,7 +144,8 @@ class Coordinator:
             if same or slot == ANSWER:
                 pop.declare(slot, rows=len(ledger["losses"]))
                 pop.ledgers[slot] = Ledger(**ledger)
-        self.course.memory, self.course.standing = state["course"], Standing(**state["standing"])
+        self.course.restore(state["course"])
+        self.course.standing = Standing(**state["standing"])
         self.last, self.anchor = Report(**state["totals"]), Anchor(**state["anchor"])
         self.lost, self.idle, costliest = state["strikes"]
         self.costliest = max(self.costliest, costliest)

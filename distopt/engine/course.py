@@ -44,6 +44,9 @@ class Course(Protocol):
     def finish(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
         """Settle on the result. A run that a signal stops does not."""
 
+    def restore(self, memory: dict[str, Any]) -> None:
+        """Take up a checkpoint's `memory`."""
+
     def regroup(self, pop: Population, answer: Borrow) -> None:
         """Keep what a population of another size had found, and start afresh from it."""
 
@@ -78,6 +81,9 @@ class FunctionCourse:
         self._note(pop, report)
         if pop.ledgers:
             pop.tell("keep", row=pop.borrow(CHAMPION, 0), loss=pop.record)
+
+    def restore(self, memory: dict[str, Any]) -> None:
+        self.memory = memory
 
     def regroup(self, pop: Population, answer: Borrow) -> None:
         raise ValueError("The population of a function's search keeps its size.")

@@ -60,6 +60,7 @@ class NetworkCourse:
         self._notices: list[Pending] = []  # they are there once the generation has scored
         zeros = [0] * len(self.stops)
         self.memory: dict[str, Any] = {
+            "format": 2,
             "stop": None,  # the open block's, if one is
             "again": None,  # the stop whose next block takes the same batch
             "visits": list(zeros),
@@ -125,6 +126,13 @@ class NetworkCourse:
             self._review(pop, algorithm, report)
             self._refine(pop, algorithm, report, Turn(), Budget())
         self._review(pop, algorithm, report)
+
+    def restore(self, memory: dict[str, Any]) -> None:
+        if "format" not in memory:  # format 1 searched transposed convolutions in raw weights
+            for at in (at for at, stop in enumerate(self.stops) if stop.layer.transposed):
+                memory["framed"][at] = None
+                memory |= {name: None for name in ("stop", "again") if memory[name] == at}
+        self.memory |= memory
 
     def regroup(self, pop: Population, answer: Borrow) -> None:
         if self.memory["stop"] is not None:

@@ -100,6 +100,10 @@ class UnitBlock:
     units: range
     basis: Tensor  # [k, fan_in]
     offset: Tensor  # [k]; zeros without a bias
+    mixing: Tensor | None = None  # [units, j]
+    """If set, a row is a `[j, k]` matrix along these directions of the outputs: Z = mixing @ row."""
+    transposed: tuple[int, int] | None = None
+    """For a transposed convolution, whose weight has the units second: its first two sizes."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -107,14 +111,22 @@ class UnitBlock:
 
     @property
     def width(self) -> int:
-        return len(self.units) * len(self.basis)
+        return (len(self.units) if self.mixing is None else self.mixing.shape[1]) * len(self.basis)
 
     def matrices(self, rows: Tensor) -> Tensor:
-        return rows.unflatten(1, (len(self.units), len(self.basis)))
+        matrices = rows.unflatten(1, (-1, len(self.basis)))
+        return matrices if self.mixing is None else self.mixing.to(rows) @ matrices.clone()
 
     def pieces(self, rows: Tensor) -> Iterator[Piece]:
         z = self.matrices(rows).clone()  # a BLAS may round by where its input starts in memory
         basis, offset = self.basis.to(z), self.offset.to(z)
-        yield Piece(self.weight, self.units.start * basis.shape[1], (z @ basis).flatten(1))
+        if self.transposed:
+            (channels, units), taps = self.transposed, basis.shape[1] // self.transposed[0]
+            delta = z.new_zeros(len(z), channels, units, taps)
+            changes = (z @ basis).unflatten(2, (channels, taps)).transpose(1, 2)
+            delta[:, :, self.units.start : self.units.stop] = changes
+            yield Piece(self.weight, 0, delta.flatten(1))
+        else:
+            yield Piece(self.weight, self.units.start * basis.shape[1], (z @ basis).flatten(1))
         if self.bias:
             yield Piece(self.bias, self.units.start, z @ offset)

@@ -111,6 +111,9 @@ def _joined(outputs: list[Tensor]) -> Tensor:
 
 
 def _with_identity(block: UnitBlock, rows: Tensor) -> Tensor:
+    """The units' own outputs then join the one product."""
+    if block.mixing is not None:  # too many units for that to pay
+        return block.matrices(rows)
     identity = torch.eye(len(block.units), device=rows.device).expand(len(rows), -1, -1)
     return torch.cat([block.matrices(rows), identity], 2)
 
@@ -165,11 +168,11 @@ def _plan(
     share, peak, channels = 1.0, 1.0, None  # of one candidate on one example
     for node in calls:
         if isinstance(block, UnitBlock) and adapted is not None and node is calls[0]:
-            share = len(block.units) / node.shape[1]
+            share = len(block.units) / node.shape[1] if block.mixing is None else 1.0
         elif node.function in MIXING or node.name in ("add", "cat", "mul"):
             share = 1.0
         peak = max(peak, share * math.prod(node.shape) / traced)
-        if node.function is F.conv2d and channels is None:
+        if node.function in (F.conv2d, F.conv_transpose2d) and channels is None:
             channels = share * node.shape[-3]
     sizes = [math.prod(tape.nodes[leaf].shape) for leaf in tape.parameters.values()]
     copied = sum(math.prod(tape.nodes[tape.parameters[name]].shape) for name in block.names)

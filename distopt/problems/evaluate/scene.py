@@ -61,7 +61,11 @@ class Scene:
     def adapt(self, index: int, block: UnitBlock, matrices: Tensor) -> Patch:
         """The block's units at node `index`. `matrices` are the rows, with an identity appended."""
         features = self._keep("features", lambda: self._features(index, block))
-        if features.ndim == 2:
+        if block.mixing is not None:
+            directions, own = features.split([len(block.basis), len(block.units)], 1)
+            data = F.linear(directions, matrices.flatten(0, 1)).unflatten(1, matrices.shape[:2])
+            data = data.add_(own[:, None]).transpose(0, 1)
+        elif features.ndim == 2:
             data = stacked.linear(features, Stack(matrices)).data
         else:
             data = stacked.conv2d(features, Stack(matrices[..., None, None])).data

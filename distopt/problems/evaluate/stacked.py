@@ -165,6 +165,30 @@ def conv2d(
     return _unfold(convolve(input.repeat(1, count, 1, 1), weight, bias, count * groups), count)
 
 
+def conv_transpose2d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Any:
+    count = _count(input, weight, bias)
+    if not count or _rank(input) != 4:
+        return NotImplemented
+    filters = _each(weight, count)
+    if isinstance(input, Stack) or groups > 1:
+        images = _fold(input.data) if isinstance(input, Stack) else input.repeat(1, count, 1, 1)
+        groups *= count
+    else:  # one wide convolution of the shared input
+        images, filters = input, filters.unflatten(0, (count, -1)).transpose(0, 1).flatten(1, 2)
+    arguments = channels_last(images), channels_last(filters), _each(bias, count)
+    settings = stride, padding, output_padding, groups, dilation
+    return _unfold(F.conv_transpose2d(*arguments, *settings), count)
+
+
 def linear(input: Any, weight: Any, bias: Any = None) -> Any:
     """Results have the batch as their fastest axis, which suits a loss over a few classes."""
     count = _count(input, weight, bias)
@@ -292,6 +316,7 @@ def _same(input: Any, *_: Any, **__: Any) -> Any:
 
 _RULES: dict[Any, Callable[..., Any]] = {
     F.conv2d: conv2d,
+    F.conv_transpose2d: conv_transpose2d,
     F.linear: linear,
     F.max_pool2d: max_pool2d,
     torch.max_pool2d: max_pool2d,

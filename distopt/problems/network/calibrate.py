@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from distopt.data import Batch
+from distopt.models.calls import outputs_of
 from distopt.problems.evaluate.check import fastest_way
 from distopt.problems.evaluate.fused import Tapes
 from distopt.problems.evaluate.loop import Loop
-from distopt.problems.network.frames import CHUNK, Cut, Frame, spreads, whiten
+from distopt.problems.network.frames import CHUNK, Cut, Frame, error_directions, spreads, whiten
 from distopt.problems.network.itinerary import Stop
 from distopt.problems.network.task import NetworkTask
 from distopt.problems.network.tiling import Tiling
@@ -42,6 +43,12 @@ def measure_frame(
     # The whole layer is stirred, since some units are dead; a block has its share of the effect.
     everything = Cut(layer.units or layer.size, stop.cut.directions)
     share = math.sqrt(stop.cut.units / everything.units)
+    if _has_many_quantities(task, stop, outputs, few.targets):
+        errors = [
+            outputs_of(tapes.module, it).flatten(1) - it.targets.flatten(1).float()
+            for it in batch.split(tiling.examples(CHUNK))
+        ]
+        frame, share = replace(frame, errors=error_directions(torch.cat(errors), task.seed)), 1.0
     scale, noise = largest * share, torch.Generator().manual_seed(task.seed % 2**32)
     for attempt in range(2):  # the second corrects for a response that is not linear
         block = replace(frame, scale=scale).block(layer, everything, task.seed, attempt, device)
@@ -66,6 +73,14 @@ def loop_notice(what: str, reason: str, ratio: float) -> str:
         f"{what} is scored in a plain loop, which is slower: {reason}. "
         f"Each candidate takes a whole forward pass of its own{more}."
     )
+
+
+def _has_many_quantities(task: NetworkTask, stop: Stop, outputs: Tensor, targets: Tensor) -> bool:
+    """Whether this is a dense last layer with a target for each unit, and more than a block has."""
+    layer = stop.layer
+    paired = outputs[0].numel() == targets[0].numel() == layer.units and layer.positions == 1
+    wide = layer.head and layer.units > stop.cut.units
+    return wide and paired and task.data.schema.task == "regression"
 
 
 def _output_unit(task: NetworkTask, outputs: Tensor, targets: Tensor) -> float:

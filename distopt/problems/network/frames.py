@@ -5,6 +5,7 @@ strongest directions. A frame centres and whitens the inputs, so that every coor
 alike, and is scaled so that a step makes a known change in the network's outputs.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,7 @@ CHUNK = 128
 """The examples in a pass that collects them."""
 DAMPING = 0.3
 """Added to each direction's variance, as a share of the mean, so that weak ones stay calm."""
+ERR_FAVOUR = 1.25
 FAVOUR = 1.25
 """A direction's chance of being searched goes as this power of its variance."""
 
@@ -55,6 +57,9 @@ class Frame:
     basis: np.ndarray | None = None  # [directions, fan_in]
     offset: np.ndarray | None = None
     odds: np.ndarray | None = None
+    errors: np.ndarray | None = None  # [directions, units]
+    """For a last layer of many quantities: the principal directions of its errors, each as long
+    as the error along it."""
 
     def block(self, layer: Layer, cut: Cut, seed: int, visit: int, device: torch.device) -> Block:
         """The block for a layer's `visit`: the next units in turn, along directions drawn anew."""
@@ -62,14 +67,18 @@ class Frame:
         start = min(visit % -(-total // cut.units) * cut.units, total - cut.units)
         if self.basis is None or self.offset is None or self.odds is None or layer.weight is None:
             return self._stretch(layer, start, start + cut.units)
-        keys = self.odds + generator(seed, "directions", layer.name, visit).gumbel(
-            size=len(self.odds)
-        )
-        chosen = np.sort(np.argsort(-keys, kind="stable")[: cut.directions])
+        chosen = _draw(self.odds, cut.directions, generator(seed, "directions", layer.name, visit))
         basis, offset = (
             upload(part[chosen] * self.scale, device) for part in (self.basis, self.offset)
         )
-        return UnitBlock(layer.weight, layer.bias, range(start, start + cut.units), basis, offset)
+        if self.errors is not None:
+            rng = generator(seed, "errors", layer.name, visit)
+            odds = ERR_FAVOUR * np.log(np.square(self.errors).sum(1) + 1e-30)
+            mixing = upload(self.errors[_draw(odds, cut.units, rng)].T, device)
+            return UnitBlock(layer.weight, layer.bias, range(layer.units), basis, offset, mixing)
+        units = range(start, start + cut.units)
+        transposed = (layer.transposed, layer.units) if layer.transposed else None
+        return UnitBlock(layer.weight, layer.bias, units, basis, offset, transposed=transposed)
 
     def _stretch(self, layer: Layer, start: int, stop: int) -> PlainBlock:
         assert self.spreads is not None
@@ -83,6 +92,18 @@ class Frame:
                 spans.append(Span(name, first, last - first, scale, still))
             start, stop = start - size, stop - size
         return PlainBlock(tuple(spans))
+
+
+def _draw(odds: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """`count` places in order, without replacement, by their log odds."""
+    return np.sort(np.argsort(-(odds + rng.gumbel(size=len(odds))), kind="stable")[:count])
+
+
+def error_directions(errors: Tensor, seed: int) -> np.ndarray:
+    """`Frame.errors`, from the errors `[examples, units]`."""
+    variances, axes = _principal(errors.nan_to_num(0, 0, 0), generator(seed, "errors"))
+    lengths = (variances / (variances.mean() + 1e-30)).sqrt()
+    return (axes * lengths[:, None]).cpu().numpy()
 
 
 def directions(layer: Layer) -> int:
@@ -157,6 +178,16 @@ def _sample(module: nn.Module, inputs: Tensor, count: int, rng: np.random.Genera
         windows = padded.unfold(2, (rows - 1) * down + 1, module.stride[0])
         windows = windows.unfold(3, (columns - 1) * across + 1, module.stride[1])
         vectors = windows[..., ::down, ::across].movedim(1, 3)  # [B, H, W, C, rows, columns]
+    elif isinstance(module, nn.ConvTranspose2d):  # each tap of each channel, by a filter of its own
+        channels, taps = module.in_channels, module.kernel_size
+        picking = torch.eye(math.prod(taps), device=inputs.device).unflatten(1, taps)
+        images = inputs.reshape(-1, *inputs.shape[-3:])
+        vectors = F.conv_transpose2d(
+            images[: max(8, 4 * count // images[0, 0].numel())],
+            picking.expand(channels, -1, -1, -1),
+            None,
+            *(module.stride, module.padding, module.output_padding, channels, module.dilation),
+        ).movedim(1, 3)
     else:
         vectors = inputs.reshape(-1, 1, 1, inputs.shape[-1])
     total = vectors.shape[:3].numel()

@@ -18,6 +18,10 @@ PLAIN_WIDTH = 1024
 """All these grow with a sizing's `scale`, the least width of a hidden block from nothing."""
 LOSS_COST = 2_500
 """What the loss costs for one candidate on one example."""
+TARGET_COST = 240
+"""And for each further target of that example."""
+FEWEST = 8
+"""Examples in a batch, however many targets each has."""
 HEAD_SHARE = 0.4
 """Of the work. The other layers share the rest by the square root of their sizes."""
 HEAD_BLOCKS = 4
@@ -48,15 +52,22 @@ class Stop:
 
 
 def plan_stops(
-    layers: tuple[Layer, ...], forward_cost: float, batch_size: int | None, sizing: Sizing
+    layers: tuple[Layer, ...],
+    forward_cost: float,
+    targets: int,
+    batch_size: int | None,
+    sizing: Sizing,
 ) -> list[Stop]:
+    """`targets` is how many an example has."""
     heads = sum(math.sqrt(layer.size) for layer in layers if layer.head)
     others = sum(math.sqrt(layer.size) for layer in layers if not layer.head)
     stops, profile = [], sizing.profile
-    fewest, most = profile.batches
     for layer in layers:
         cut, cost = _cut(layer, sizing.scale)
+        cost += TARGET_COST * (targets - 1)
         fitting = min(profile.candidate_cost / cost, profile.shared_cost / forward_cost)
+        # Where each position has a target of its own, each is as good as an example.
+        fewest, most = (max(FEWEST, n // min(layer.positions, targets)) for n in profile.batches)
         size = min(max(1 << round(math.log2(max(fitting, 1))), fewest), most)
         share = HEAD_SHARE / heads if layer.head else (1 - HEAD_SHARE) / others
         blocks, inherit = (HEAD_BLOCKS, 1.0) if layer.head else (1, HIDDEN_INHERIT)

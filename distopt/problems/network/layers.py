@@ -25,6 +25,8 @@ class Layer:
     """Set for a dense layer or an ungrouped convolution, which is searched unit by unit."""
     bias: str | None = None
     units: int = 0
+    transposed: int = 0
+    """The input channels of a transposed convolution."""
     positions: int = 1
     """Outputs of one unit for one example."""
     next_cost: float = 0
@@ -124,6 +126,8 @@ def survey(model: nn.Module, batch: Batch) -> Survey:
         plain = module in ran and module not in reshaping
         if plain and "weight" in own and own.keys() <= {"weight", "bias"}:
             units = len(own["weight"])
+            if isinstance(module, nn.ConvTranspose2d):
+                facts["transposed"], units = own["weight"].shape[:2]
             facts |= {"weight": full["weight"], "bias": full.get("bias"), "units": units}
             facts["positions"] = max(1, round(order[module] / units))
         facts["first"] = module is next(iter(ran), None)
@@ -144,7 +148,7 @@ def _takes_directly(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> 
     if not (inputs and isinstance(inputs[0], Tensor) and isinstance(output, Tensor)):
         return False
     shape = inputs[0].shape
-    if isinstance(module, nn.Conv2d):
+    if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
         return module.groups == 1 and shape[-3:-2] == (module.in_channels,)
     return isinstance(module, nn.Linear) and shape[-1:] == (module.in_features,)
 

@@ -36,6 +36,8 @@ class NetworkTask:
     forward_cost: float
     widest: int
     """The largest activation, for one example."""
+    targets: int
+    """Of one example."""
     link_share: float | None
     fused: bool
     """False for `evaluator="loop"`, which also promises the same bits on any number of actors."""
