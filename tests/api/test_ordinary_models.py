@@ -244,6 +244,21 @@ def test_a_model_that_has_learnt_its_datas_units_is_not_rescaled():
     assert "notice" not in again.history[0] and again.history[0]["best"] < 3 * first.val_loss
 
 
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: [nn.Flatten(), nn.Linear(64, 8), nn.Linear(8, 64), nn.Unflatten(1, (1, 8, 8))],
+        lambda: [nn.Conv2d(1, 4, 3, 2, 1), nn.ReLU(), nn.ConvTranspose2d(4, 1, 3, 2, 1, 1)],
+    ],
+    ids=["dense", "convolutional"],
+)
+def test_an_autoencoder_explains_most_of_its_data(layers):
+    smooth = F.interpolate(seeded(lambda: torch.randn(400, 1, 2, 2)), 8, mode="bilinear")
+    model, data = seeded(lambda: nn.Sequential(*layers())), (smooth, smooth)
+    given = {"population": None, "batch_size": None, "generations": 120, "loss": nn.MSELoss()}
+    assert fit(model, data, val=None, **given).val_loss < 0.05 * smooth.var()
+
+
 COLOUR = seeded(lambda: torch.rand(12, 3, 16, 16)), torch.arange(12) % 3
 
 

@@ -1,5 +1,7 @@
 """The fused evaluator against the plain loop."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -121,6 +123,29 @@ def test_a_pass_that_is_wrong_in_one_of_twenty_outputs_is_caught():
     expected = seeded(lambda: torch.randn(2, 12, 20))
     assert agrees(expected + 1e-4, expected)
     assert not agrees(expected + (torch.arange(20) == 7), expected)
+
+
+def test_a_block_along_the_errors_directions_agrees_with_the_loop():
+    tapes, blocks = setup(zoo.plain)
+    block = replace(blocks[-1], units=range(4), mixing=seeded(lambda: torch.randn(4, 2)))
+    fused, _, looped = both(tapes, block, noise(3, block))
+    assert block.width == 10 and (looped[0] != looped[1]).all()
+    torch.testing.assert_close(fused, looped, atol=1e-5, rtol=1e-4)
+
+
+def test_a_transposed_convolutions_directions_are_centred_and_uncorrelated():
+    model = seeded(lambda: torch.nn.Sequential(torch.nn.ConvTranspose2d(3, 2, 3, 2, 1, 1)))
+    batch = Batch(BATCH.inputs[:8, :, :8, :8] + 2, BATCH.targets[:8])
+    [layer] = survey(model, batch).layers
+    frame = Frame(1.0, **whiten(layer, model, batch, 0)[0])
+    block = frame.block(layer, Cut(1, 28), 0, 1, CPU)
+    loop = Loop(model, dict(model.named_parameters()), block, batch)
+    changes = torch.cat(list(loop.outputs(torch.eye(28)))) - model(batch.inputs)
+    assert not changes[:, :, 0].any()
+    features = changes[:, :, 1].flatten(1)
+    moments = features @ features.T / features.shape[1]
+    torch.testing.assert_close(moments, torch.diag(moments.diag()), atol=1e-3, rtol=0)
+    assert moments.diag().min() > 0.1 and moments.diag().max() < 1.001
 
 
 def test_whitened_directions_are_centred_and_uncorrelated():

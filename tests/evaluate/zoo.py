@@ -35,6 +35,13 @@ def wide():
     )  # fmt: skip
 
 
+def decoder():
+    return nn.Sequential(
+        nn.Conv2d(3, 4, 3, 2), nn.ReLU(), nn.ConvTranspose2d(4, 6, 3, 2, 1, 1), nn.Tanh(),
+        nn.ConvTranspose2d(6, 4, 2, groups=2), nn.ConvTranspose2d(4, 2, (2, 3), dilation=2),
+    )  # fmt: skip
+
+
 def sequences():
     stem = nn.Flatten(1, 2), nn.Conv1d(36, 6, 3), nn.GroupNorm(3, 6), nn.Tanh(), nn.MaxPool1d(3, 2)
     return nn.Sequential(*stem, nn.Flatten(), nn.Linear(24, 4))
@@ -102,6 +109,7 @@ FUSED = {
     plain: "tiled",
     pretrained: "tiled",
     wide: "tiled",
+    decoder: "tiled",
     sequences: "tiled",
     Skips: "tiled",
     Signs: "tiled",

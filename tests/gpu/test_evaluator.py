@@ -1,5 +1,7 @@
 """The fused evaluator on a GPU, against the plain loop on the CPU."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -24,8 +26,7 @@ def test_every_block_of_every_network_gives_the_cpus_outputs(gpu, make, tf32, to
         rows = noise(5, block)
         expected = torch.cat(list(Loop(host.module, host.parameters, block, BATCH).outputs(rows)))
         if isinstance(block, UnitBlock):
-            parts = block.basis.to(gpu), block.offset.to(gpu)
-            block = UnitBlock(block.weight, block.bias, block.units, *parts)
+            block = replace(block, basis=block.basis.to(gpu), offset=block.offset.to(gpu))
         options = {"split": zoo.FUSED[make] == "tiled", "room": PROFILES["cuda"].activation_tile}
         with gpu_arithmetic(gpu, tf32):
             fused = Fused(tapes, block, batch, **options)

@@ -101,7 +101,7 @@ class UnitBlock:
     basis: Tensor  # [k, fan_in]
     offset: Tensor  # [k]; zeros without a bias
     mixing: Tensor | None = None  # [units, j]
-    """If set, a row is a `[j, k]` matrix along these directions of the outputs: Z = mixing @ row."""
+    """If set, a row is `[j, k]`, along these directions of the outputs, and Z = mixing @ row."""
     transposed: tuple[int, int] | None = None
     """For a transposed convolution, whose weight has the units second: its first two sizes."""
 

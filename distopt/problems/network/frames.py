@@ -29,7 +29,6 @@ CHUNK = 128
 """The examples in a pass that collects them."""
 DAMPING = 0.3
 """Added to each direction's variance, as a share of the mean, so that weak ones stay calm."""
-ERR_FAVOUR = 1.25
 FAVOUR = 1.25
 """A direction's chance of being searched goes as this power of its variance."""
 
@@ -73,7 +72,7 @@ class Frame:
         )
         if self.errors is not None:
             rng = generator(seed, "errors", layer.name, visit)
-            odds = ERR_FAVOUR * np.log(np.square(self.errors).sum(1) + 1e-30)
+            odds = FAVOUR * np.log(np.square(self.errors).sum(1) + 1e-30)
             mixing = upload(self.errors[_draw(odds, cut.units, rng)].T, device)
             return UnitBlock(layer.weight, layer.bias, range(layer.units), basis, offset, mixing)
         units = range(start, start + cut.units)

@@ -24,6 +24,8 @@ FEWEST = 8
 """Examples in a batch, however many targets each has."""
 HEAD_SHARE = 0.4
 """Of the work. The other layers share the rest by the square root of their sizes."""
+WIDE_HEAD = 3
+"""Multiplies that for a last layer with more targets than a block has units."""
 HEAD_BLOCKS = 4
 """The last layer's inputs cost more than its candidates, so they serve this many blocks."""
 HIDDEN_INHERIT = 0.6
@@ -66,13 +68,16 @@ def plan_stops(
         cut, cost = _cut(layer, sizing.scale)
         cost += TARGET_COST * (targets - 1)
         fitting = min(profile.candidate_cost / cost, profile.shared_cost / forward_cost)
-        # Where each position has a target of its own, each is as good as an example.
-        fewest, most = (max(FEWEST, n // min(layer.positions, targets)) for n in profile.batches)
+        # An example with many targets is worth several: most of all, with one at each position.
+        worth = min(2 * layer.positions, targets)
+        fewest, most = (max(FEWEST, bound // worth) for bound in profile.batches)
         size = min(max(1 << round(math.log2(max(fitting, 1))), fewest), most)
         share = HEAD_SHARE / heads if layer.head else (1 - HEAD_SHARE) / others
         blocks, inherit = (HEAD_BLOCKS, 1.0) if layer.head else (1, HIDDEN_INHERIT)
         # The algorithm's `inherit` counts on blocks that have grown as the population has.
         inherit *= math.sqrt(cut.width / _cut(layer, 1)[0].width / sizing.scale)
+        if layer.head and targets >= layer.units > cut.units:
+            share *= WIDE_HEAD
         share *= math.sqrt(layer.size)
         own = (layer.units if layer.head else cut.units) * layer.positions if layer.weight else 0
         widest = max(own, layer.later_widest)
