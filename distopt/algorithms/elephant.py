@@ -21,7 +21,7 @@ class Elephant(Algorithm):
         "whole": {"males": 0.1, "roam": 0.3},
         "blocks": {"males": 0.1, "roam": 0.3, "pull": 0.15, "step": 0.1, "inherit": 7.0},
     }
-    scaling = {"inherit": 0.8, "pull": -1}
+    scaling = {"inherit": 0.55, "pull": -1}
 
     males: float = Field(0.2, gt=0, lt=1)
     """The share of males. There is always one of each sex."""

@@ -26,7 +26,7 @@ class GA(Algorithm):
         "whole": {"mutation": 1.0, "gene_rate": 1.0, "crossover": "blend"},
         "blocks": {"mutation": 1.0, "gene_rate": 1.0, "crossover": "blend", "inherit": 2.5},
     }
-    scaling = {"inherit": 0.6}
+    scaling = {"inherit": 0.5}
 
     elites: float = Field(0.1, ge=0, lt=1)
     """The best share of agents, rounded up, that go on unchanged."""

@@ -27,7 +27,7 @@ class PSO(Swarm):
         "blocks": {"inertia": 0.5, "c1": 1.0, "c2": 0.3, "turbulence": 1.0}
         | {"scouts": 0.02, "inherit": 2.5},
     }
-    scaling = {"inherit": 1.1, "c2": -0.8, "scouts": -1}
+    scaling = {"inherit": 0.75, "c2": -1.3, "scouts": -1}
 
     final_inertia: float | None = Field(None, ge=0, le=2)
     """If set, w falls in a straight line to this value as the budget is spent."""

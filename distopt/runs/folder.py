@@ -153,7 +153,9 @@ class RunFolder:
     def remove_result(self) -> None:
         self.storage.remove(RESULT)
 
-    def write_model(self, state_dict: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
+    def write_model(
+        self, state_dict: Mapping[str, torch.Tensor], metadata: Mapping[str, str]
+    ) -> None:
         """Saves a plain state dict. Tied weights are stored under each of their names."""
         tensors = {
             name: value.detach().cpu().clone(memory_format=torch.contiguous_format)

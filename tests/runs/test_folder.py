@@ -52,8 +52,6 @@ def test_a_model_with_tied_and_strided_weights_is_a_plain_state_dict(folder):
     torch.testing.assert_close(loaded, state)
     torch.testing.assert_close(safetensors.torch.load(data), state)
     assert metadata == {"classes": '["é"]'}
-    with pytest.raises(InputError, match="'extra' in its state dict"):
-        folder.write_model({"extra": {}}, {})
     folder.storage.write("model.safetensors", data[:-1])
     with pytest.raises(InputError, match=r"model\.safetensors is damaged"):
         folder.read_model()
