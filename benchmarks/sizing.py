@@ -5,6 +5,7 @@ Neither needs a GPU. Run it from the repository's root.
 
 import argparse
 import sys
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -32,7 +33,7 @@ def count(model, algorithm, generations):
     estimate = prepared.with_sizing(prepared.sizing_for("cuda")).job.request.gpu_bytes(1)[1]
     with simulated.card.counting() as counts:
         distopt.fit(**given | QUIET, callbacks=lambda _: marks.append(vars(counts).copy()))
-    syncs = sorted(b["syncs"] - a["syncs"] for a, b in zip(marks, marks[1:], strict=False))
+    syncs = sorted(b["syncs"] - a["syncs"] for a, b in pairwise(marks))
     spent = {name: marks[-1][name] - marks[0][name] for name in marks[0]}
     return {
         "generations": generations,
