@@ -63,7 +63,7 @@ class Prepared:
         task, usual = self.task, self.settings.algorithm.populations["blocks"]
         if not task.fused or task.looped:
             return Sizing()
-        if task.whole or not task.objective.batched:
+        if task.whole or not task.objective.batched or self.settings.algorithm.refiner:
             return Sizing(device)
         dearest = usual * max(stop.cost * stop.batch_size for stop in task.stops)
         wanted = (self.given.population or 0) / usual or LONGEST_GENERATION / dearest

@@ -20,7 +20,7 @@ from distopt.errors import InputError, RunError
 from distopt.runs.locks import LEASE, LOCK, lock, refuse_windows
 from distopt.runs.storage import Damaged, Location, Storage, failing, to_json
 
-FORMAT = 1
+FORMAT = 2
 CONFIG = "config.json"
 MODEL = "model.safetensors"
 RESULT = "result.json"

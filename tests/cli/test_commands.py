@@ -49,7 +49,7 @@ def test_train_resume_and_eval(run, data, tmp_path):
     names = {path.name.split(".")[0] for path in (tmp_path / "a").iterdir()}
     assert names >= {"config", "metrics", "events", "checkpoints", "model", "result"}
     config = json.loads((tmp_path / "a/config.json").read_text())
-    assert (config["format"], config["algorithm"]["radius"]) == (1, 0.25)
+    assert (config["format"], config["algorithm"]["radius"]) == (2, 0.25)
 
     figures = json.loads(run("resume", "a", "generations=7", "--json")[1])
     assert figures["generations"] == 7

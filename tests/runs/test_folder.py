@@ -32,7 +32,7 @@ def test_settings_and_result_come_back_as_strict_json(folder, out):
     folder.write_result({"val_loss": float("nan"), "val_accuracy": torch.tensor(0.5)})
     reader = RunFolder.open(out, write=False)
     config = reader.read_config()
-    assert (config["seed"], config["data"], config["format"]) == (2**70, "a/é", 1)
+    assert (config["seed"], config["data"], config["format"]) == (2**70, "a/é", 2)
     assert torch.__version__.startswith(config["versions"]["torch"])
     assert reader.read_result() == {"val_loss": None, "val_accuracy": 0.5}
     with pytest.raises(RunError, match="opened for reading"):
@@ -88,7 +88,7 @@ def test_an_unusable_place_is_bad_input(tmp_path):
         ({"config.json": b'{"layers": 3}'}, "not a run"),
         ({"config.json": b'{"form'}, "damaged"),
         ({"config.json": b"[]"}, "damaged"),
-        ({"config.json": b'{"format": 2}'}, "newer format 2"),
+        ({"config.json": b'{"format": 3}'}, "newer format 3"),
     ],
 )
 def test_only_a_run_can_be_opened(out, files, message):

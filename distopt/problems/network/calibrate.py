@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from distopt.data import Batch
+from distopt.devices import gpu_arithmetic
 from distopt.models.calls import outputs_of
+from distopt.problems.evaluate.blocks import Block
 from distopt.problems.evaluate.check import fastest_way
 from distopt.problems.evaluate.fused import Tapes
 from distopt.problems.evaluate.loop import Loop
@@ -59,11 +61,19 @@ def measure_frame(
         factor = STEP * unit / change if 0 < change < math.inf else 1.0 if change == 0 else 0.1
         scale = min(scale * factor, largest * share)
     frame = replace(frame, scale=scale / share)
-    if way or not task.fused or task.habits.reason:
-        return None, replace(frame, way=way or "loop")
-    way, reason = fastest_way(tapes, frame.block(layer, stop.cut, task.seed, 1, device), batch)
+    if way:
+        return None, replace(frame, way=way)
+    way, reason = find_way(task, tapes, frame.block(layer, stop.cut, task.seed, 1, device), batch)
     notice = loop_notice(f"The layer {layer.name!r}", reason, task.forward_cost / stop.cost)
     return notice if reason and not task.looped else None, replace(frame, way=way)
+
+
+def find_way(task: NetworkTask, tapes: Tapes, block: Block, batch: Batch) -> tuple[str, str]:
+    """`fastest_way`, unless the run as a whole is to be looped."""
+    if not task.fused or task.habits.reason:
+        return "loop", ""
+    with gpu_arithmetic(batch.targets.device):
+        return fastest_way(tapes, block, batch)
 
 
 def loop_notice(what: str, reason: str, ratio: float) -> str:

@@ -50,7 +50,8 @@ class Frame:
     """Plain arrays, which one actor measures and all use."""
 
     scale: float
-    way: str = "loop"
+    way: str | None = None
+    """How its blocks are scored, once that has been found."""
     spreads: dict[str, float] | None = None
     """Without a basis: the size of each parameter's weights."""
     basis: np.ndarray | None = None  # [directions, fan_in]

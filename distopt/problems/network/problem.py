@@ -1,7 +1,7 @@
 """A network as every agent actor holds it."""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property, wraps
 from statistics import NormalDist
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -17,7 +17,7 @@ from distopt.population.streams import subseed
 from distopt.problems.evaluate.blocks import Block, Piece, PlainBlock, SwitchedBlock
 from distopt.problems.evaluate.fused import Fused, Tapes
 from distopt.problems.evaluate.loop import Loop, wearing
-from distopt.problems.network.calibrate import measure_frame
+from distopt.problems.network.calibrate import find_way, measure_frame
 from distopt.problems.network.frames import SAMPLES, Frame
 from distopt.problems.network.keeper import Keeper
 from distopt.problems.network.practice import Practice
@@ -196,6 +196,7 @@ class NetworkProblem:
             "weights": self.replica.weights().cpu().numpy(),
             "buffers": self.buffers,
             "frames": {stop: asdict(frame) for stop, frame in self.frames.items()},
+            "fused": self.task.fused,
             "place": self.place,
             "cursor": self.cursor,
             "divisor": self.tiling.divisor,
@@ -206,6 +207,9 @@ class NetworkProblem:
         shared = state["shared"]
         self.adopt((shared["weights"], shared.get("buffers", {})))
         self.frames = {stop: Frame(**frame) for stop, frame in shared["frames"].items()}
+        if not shared.get("fused"):  # then "loop" may have been the user's choice, and no finding
+            looped = {stop: it for stop, it in self.frames.items() if it.way == "loop"}
+            self.frames |= {stop: replace(it, way=None) for stop, it in looped.items()}
         self.seek(shared["cursor"])
         self.tiling.divisor = shared.get("divisor", 1) if self.device.type != "cpu" else 1
         if shared["place"] is not None:
@@ -252,6 +256,9 @@ class NetworkProblem:
         assert self.place is not None
         task, stop = self.task, self.place[0]
         batch = self.train.batch(task.seed, self.cursor, task.stops[stop].batch_size)
+        if self.frames[stop].way is None:
+            way = find_way(task, self.tapes, self.block, batch)[0]
+            self.frames[stop] = replace(self.frames[stop], way=way)
         way = self.frames[stop].way if task.fused else "loop"
         bfloat16, replica = task.precision == "bfloat16", self.replica
         if way == "loop":
