@@ -1,5 +1,6 @@
-"""Reaching the GPU: whether it works, copies that do not wait for it, and its arithmetic."""
+"""What this process may compute on: its cores and memory, and the GPU with its arithmetic."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,8 @@ import numpy as np
 import psutil
 import torch
 from torch import Tensor
+
+from distopt import cgroups
 
 GPU = "cuda"
 """Torch's name for the kind of device that the setting `device="cuda"` stands for."""
@@ -38,8 +41,22 @@ def gpu() -> Any:
     return torch.get_device_module(GPU)
 
 
+def cores() -> int:
+    """Those that this process may use, under `taskset` or a container's quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, int(min([allowed or 1, *cgroups.cpu_quotas()])))
+
+
+def total_memory() -> int:
+    """This machine's, or its container's."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in cgroups.memory_limits())])
+
+
 def free_memory(device: torch.device) -> int:
-    return int(gpu().mem_get_info()[0] if device.type == GPU else psutil.virtual_memory().available)
+    """What this process can still take: on the CPU, within its container's limit."""
+    if device.type == GPU:
+        return int(gpu().mem_get_info()[0])
+    return min([psutil.virtual_memory().available, *(left for _, left in cgroups.memory_limits())])
 
 
 def check_gpu() -> Card:

@@ -1,14 +1,11 @@
 """`distopt doctor`: what a cluster offers, and what a run would get of it."""
 
 import math
-import os
 import socket
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
-
-import psutil
 
 from distopt import devices
 from distopt.api.prepare import Prepared, prepare
@@ -182,9 +179,9 @@ def _versions() -> dict[str, str | None]:
 
 
 def _this_machine(gpus: int) -> Node:
-    cores, memory = os.cpu_count() or 1, psutil.virtual_memory()
-    host = socket.gethostname()
-    return Node(host, host, cores, cores, gpus, gpus, memory.total, memory.available)
+    host, cores = socket.gethostname(), devices.cores()
+    memory = devices.total_memory(), devices.free_memory(devices.device_of("cpu"))
+    return Node(host, host, cores, cores, gpus, gpus, *memory)
 
 
 def _text(values: dict[str, Any]) -> str:

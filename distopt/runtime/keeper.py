@@ -50,7 +50,7 @@ def isolate(folder: str) -> None:
     )
 
 
-def start_node(folder: str, gpus: int | None) -> Any:
+def start_node(folder: str, cpus: int, gpus: int | None) -> Any:
     """Start Ray's control store and raylet, and none of its other services."""
     from ray._private import services
     from ray._private.node import Node
@@ -80,6 +80,7 @@ def start_node(folder: str, gpus: int | None) -> Any:
 
     services.start_ray_process = start_without_agents  # type: ignore[assignment]
     parameters = RayParams(
+        num_cpus=cpus,
         num_gpus=gpus,
         resources={"TPU": 0},  # Ray would ask a metadata server about any that it found.
         temp_dir=folder,
@@ -116,7 +117,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="distopt-", dir=parent) as folder:
         try:
             isolate(folder)
-            node = start_node(folder, json.loads(sys.argv[1]))
+            node = start_node(folder, *json.loads(sys.argv[1]))
             print(json.dumps([node.address, folder]), flush=True)
             sys.stdin.read()
         finally:

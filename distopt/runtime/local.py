@@ -92,7 +92,7 @@ def local_device(request: Request, notify: Callable[[str], None] = lambda _: Non
 
 
 def local_seat(request: Request) -> Seat:
-    threads = request.threads or torch.get_num_threads()
+    threads = request.threads or min(torch.get_num_threads(), devices.cores())
     return Seat(device=local_device(request), threads=threads, host_threads=threads)
 
 

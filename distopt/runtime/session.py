@@ -20,6 +20,9 @@ from typing import TYPE_CHECKING, Any
 from unittest import mock
 from urllib.parse import urlsplit
 
+import torch
+
+from distopt import devices
 from distopt.errors import InputError, RunError
 
 if TYPE_CHECKING:
@@ -136,12 +139,12 @@ def _private() -> Iterator[None]:
     variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     # Actors compute outside the main thread, whose arena alone can keep large freed blocks.
     inherited = {"MALLOC_ARENA_MAX": "1", **os.environ, **variables}
-    torch = sys.modules.get("torch")
-    gpus = 0 if torch and not torch.backends.cuda.is_built() else None
+    # Ray's own count of cores takes no notice of `taskset`.
+    resources = json.dumps([devices.cores(), None if torch.backends.cuda.is_built() else 0])
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("keeper.py"), json.dumps(gpus)],
+            [sys.executable, "-P", Path(__file__).with_name("keeper.py"), resources],
             env={k: v for k, v in inherited.items() if v is not None},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
