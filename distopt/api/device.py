@@ -11,16 +11,22 @@ from distopt.runtime.session import open_cluster
 
 @contextmanager
 def sized(
-    prepared: Prepared, notify: Callable[[str], None], kept: Sizing | None = None
+    prepared: Prepared,
+    notify: Callable[[str], None],
+    kept: Sizing | None = None,
+    on_wait: Callable[[], None] = lambda: None,
 ) -> Iterator[Prepared]:
-    """The run as it will be, with its cluster open. A resumed run has `kept` its first sizing."""
+    """The run as it will be, with its cluster open. A resumed run has `kept` its first sizing.
+
+    `on_wait` is called often while GPUs are tried, and may raise to end that.
+    """
     job = prepared.job
     with ExitStack() as stack:
         if job.request.actors == 0:
             device = local_device(job.request, notify)
         else:
             cluster = stack.enter_context(open_cluster(job.address))
-            device = "cuda" if cluster.uses_gpus(job.request, notify) else "cpu"
+            device = "cuda" if cluster.uses_gpus(job.request, notify, on_wait) else "cpu"
         prepared = prepared.with_sizing(kept or prepared.sizing_for(device))
         if job.request.actors == 0:
             check_memory(prepared.job.request, device)

@@ -1,10 +1,12 @@
 """A run, as the driver is given it."""
 
 import copy
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from distopt.data import Data
+from distopt.driver.samples import Sample
 from distopt.engine.coordinator import Coordinator, Search
 from distopt.population.crew import Crew, Seat
 from distopt.population.shard import Problem, Shard
@@ -21,6 +23,8 @@ class Cargo:
     exact: bool
     algorithm: type
     """Its moves run in the actors, so its code must reach them."""
+    samples: Mapping[int, Sequence[Sample]] = field(default_factory=dict)
+    """By seat: what it must read as the driver did."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Job:
     callbacks: Sequence[Callable[[Report], Any]] = ()
     fingerprint: str = ""
     """Of the data, to tell whether a checkpoint's losses still hold."""
+    data: Data | None = None
+    """What the problem reads, which must be the same on every host."""
 
     @property
     def cargo(self) -> Cargo:
@@ -41,6 +47,8 @@ class Job:
 
 
 def make_shard(cargo: Cargo, seat: Seat) -> Shard:
+    for sample in cargo.samples.get(seat.index, ()):
+        sample.verify()
     return Shard(cargo.problem(seat), cargo.seed, cargo.exact)
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from distopt.driver import snapshot
 from distopt.driver.hooks import Hooks
 from distopt.driver.job import Job, make_coordinator, make_shard
 from distopt.driver.pace import Pace
+from distopt.driver.samples import Sample, take_samples
 from distopt.driver.signals import Interrupted, Signals
 from distopt.driver.snapshot import AnyTeam
 from distopt.engine.coordinator import Stretch
@@ -22,18 +23,21 @@ from distopt.runs.checkpoints import latest_checkpoint, save_checkpoint
 from distopt.runs.folder import RunFolder
 from distopt.runs.log import RunLog
 from distopt.runs.progress import Progress
-from distopt.runtime.faults import Lost
+from distopt.runtime.faults import Lost, Taken
 from distopt.runtime.local import LocalTeam, local_seat
 from distopt.runtime.placement import Plan
 from distopt.runtime.session import open_cluster
 
 if TYPE_CHECKING:
     from distopt.runtime.cluster import Cluster
+    from distopt.runtime.team import Team
 
 STRETCH_SECONDS = 0.25
 """How long the coordinator works before it reports."""
 RETRIES = 5
 """Teams in a row that may be lost before one reaches, or saves, a later generation."""
+RACES = 50
+"""Plans that may be lost to other jobs that start at the same moment."""
 
 
 @dataclass
@@ -86,31 +90,54 @@ class Driver:
         return LocalTeam([seat], job.cargo, make_shard, partial(make_coordinator, job.search))
 
     def _persist(self, cluster: "Cluster") -> Ending:
-        from distopt.runtime.team import Team
-
-        job, failures, first = self.job, 0, True
+        failures, races, first = 0, 0, True
         while True:
             reached = self.furthest, self.saved
-            plan, first = self._place(cluster, first), False
-            leader = partial(make_coordinator, job.search)
+            plan = self._place(cluster, first, queued=races > 0)
             try:
-                with Team(cluster, plan, job.cargo, make_shard, leader) as team:
-                    grown = partial(cluster.has_grown, plan, job.request)
+                with (
+                    self.signals.interruptible(self._team, cluster, plan) as team,
+                    cluster.growing(plan, self.job.request) as grown,
+                ):
                     if ending := self._lead(team, len(plan.seats), grown):
                         return ending
                 self.progress.notice("Nodes have joined the cluster. Dealing the agents out again.")
+            except Interrupted:
+                return Ending(self.last, None, {}, "signal", len(plan.seats), self.recoveries)
+            except Taken as taken:
+                if (races := races + 1) > RACES:
+                    raise RunError(f"{taken} Gave up after {races} tries.") from None
+                self.progress.notice(str(taken))
+                self.signals.deliver()
+                continue
             except Lost as fault:
                 failures = 1 if (self.furthest, self.saved) != reached else failures + 1
                 if failures > RETRIES:
                     raise RunError(f"{fault} Gave up after {failures} teams in a row.") from None
                 self.recoveries += 1
                 self.progress.notice(f"{fault} Going on from the last checkpoint.")
+            first = False
 
-    def _place(self, cluster: "Cluster", first: bool) -> Plan:
+    def _team(self, cluster: "Cluster", plan: Plan) -> "Team":
+        from distopt.runtime.team import Team
+
+        cargo = self.job.cargo
+        if not cluster.private:
+            readers = {seat.node: seat.index for seat in plan.seats}.values()
+            cargo = replace(cargo, samples=dict.fromkeys(readers, self._samples))
+        return Team(cluster, plan, cargo, make_shard, partial(make_coordinator, self.job.search))
+
+    @cached_property
+    def _samples(self) -> list[Sample]:
+        return take_samples(self.job.data) if self.job.data else []
+
+    def _place(self, cluster: "Cluster", first: bool, queued: bool) -> Plan:
         """While it waits for the cluster there is nothing to save, so a signal acts at once."""
         notice, deliver = self.progress.notice, self.signals.deliver
         try:
-            return cluster.place(self.job.request, notice, lenient=not first, on_wait=deliver)
+            return cluster.place(
+                self.job.request, notice, lenient=not first, on_wait=deliver, queued=queued
+            )
         except InputError as shortage:
             if first:
                 raise

@@ -5,18 +5,19 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
-import psutil
 import ray
 from ray._private import state
-from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
+from distopt import devices
 from distopt.errors import InputError
 from distopt.runtime import placement, shell
+from distopt.runtime.demand import Demand
 from distopt.runtime.gpus import Gpus
 from distopt.runtime.placement import Node, Plan, Request
 
@@ -42,16 +43,20 @@ class Cluster:
         self.private = private
         self.address: str = context.gcs_address
         self.driver_node: str = context.get_node_id()
-        # Only `ray up` and KubeRay, which can add nodes, give a node a type.
-        records = internal_kv_get_gcs_client().get_all_node_info().values()
-        self.autoscaling = not private and any(record.node_type_name for record in records)
         self.gpus = Gpus(self._give_back)
         self._alias = alias
         self._lock = threading.Lock()
         # Each thread's last plan. Ray learns of it too late to keep another thread off its cores.
         self._claims: weakref.WeakValueDictionary[int, Plan] = weakref.WeakValueDictionary()
         self._next_look = 0.0
-        self._demanded = False
+
+    @cached_property
+    def autoscaling(self) -> bool:
+        """Whether it adds nodes on demand. Only its head's host can tell."""
+        if self.private:
+            return False
+        here = shell.runs_autoscaler()
+        return any(self._ask_each(shell.runs_autoscaler).values()) if here is None else here
 
     def answers_to(self, address: str) -> bool:
         """Whether an address means this cluster."""
@@ -73,9 +78,10 @@ class Cluster:
                 continue
             total, free = record["Resources"], available.get(record["NodeID"], {})
             store = total.get("object_store_memory", 0)
-            free_memory = int(free.get("memory", 0) + store)
+            memory, free_memory = (int(it.get("memory", 0) + store) for it in (total, free))
             if record["NodeID"] == self.driver_node:
-                free_memory = min(free_memory, psutil.virtual_memory().available)
+                memory = min(memory, devices.total_memory())
+                free_memory = min(free_memory, devices.free_memory(devices.device_of("cpu")))
             nodes.append(
                 Node(
                     id=record["NodeID"],
@@ -84,29 +90,16 @@ class Cluster:
                     free_cpus=free.get("CPU", 0),
                     gpus=total.get("GPU", 0),
                     free_gpus=free.get("GPU", 0),
-                    memory=int(total.get("memory", 0) + store),
+                    memory=memory,
                     free_memory=free_memory,
                 )
             )
         nodes = list(map(self.gpus.usable, nodes))
         return sorted(nodes, key=lambda node: (node.id != self.driver_node, node.host, node.id))
 
-    def versions(self, seconds: float = 60) -> dict[str, dict[str, Any] | None]:
+    def versions(self) -> dict[str, dict[str, Any] | None]:
         """By node id and then package. None for a node that is silent."""
-        task = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(shell.versions)
-        nodes = [node.id for node in self.nodes()]
-        asked = {
-            node: task.options(scheduling_strategy=shell.on_node(node)).remote()
-            for node in self.reachable(nodes)
-        }
-        ray.wait(list(asked.values()), num_returns=len(asked), timeout=seconds)
-        answers: dict[str, dict[str, Any] | None] = dict.fromkeys(nodes)
-        for node, answer in asked.items():
-            try:
-                answers[node] = ray.get(answer, timeout=0)
-            except ray.exceptions.RayError:
-                ray.cancel(answer, force=True)
-        return answers
+        return self._ask_each(shell.versions)
 
     def reachable(self, nodes: Collection[str], seconds: float = PROBE_SECONDS) -> set[str]:
         """The nodes that accept a connection. Ray calls a lost one alive for up to a minute."""
@@ -122,11 +115,17 @@ class Cluster:
             answers = zip(records, pool.map(accepts, records), strict=True)
             return {record["NodeID"] for record, accepted in answers if accepted}
 
-    def uses_gpus(self, request: Request, notify: Callable[[str], None]) -> bool:
+    def uses_gpus(
+        self,
+        request: Request,
+        notify: Callable[[str], None],
+        on_wait: Callable[[], None] = lambda: None,
+    ) -> bool:
         """Whether a run would go on GPUs. `notify` hears of each that turns out not to work."""
-        with self._lock:
-            wanted = placement.wants_gpus(self.nodes(), request)
-            used = wanted and placement.wants_gpus(self._checked_nodes(request, notify), request)
+        with self._turn(on_wait):
+            used = placement.wants_gpus(self.nodes(), request) and placement.wants_gpus(
+                self._offered(request, notify, on_wait), request
+            )
         if not used and request.device == "auto" and request.gpus is None and self.gpus.faults:
             notify("No GPU of the cluster works, so the run uses its CPUs.")
         return used
@@ -138,44 +137,57 @@ class Cluster:
         deadline: float = 600.0,
         lenient: bool = False,
         on_wait: Callable[[], None] = lambda: None,
+        queued: bool = False,
     ) -> Plan:
         """Plan a run on the nodes that answer. `lenient` settles for fewer actors than asked.
 
-        Waits up to `deadline` seconds for an autoscaler, or for this process's other runs, and
-        tells `notify` why. `on_wait` is called often meanwhile, and may raise to end the wait.
-        Anything else that cannot be met is an InputError within seconds.
+        Waits up to `deadline` seconds for an autoscaler, for this process's other runs or, if
+        `queued`, for any job, and tells `notify` why. `on_wait` is called often meanwhile, and may
+        raise to end the wait. Anything else that cannot be met is an InputError within seconds.
         """
         start, told = time.monotonic(), None
-        if self.autoscaling:
-            self._demand(request)
-        while True:
-            with self._lock:
-                self._claims.pop(threading.get_ident(), None)
-                others = list(self._claims.values())
-                nodes = [_without(node, others) for node in self._checked_nodes(request, notify)]
-                try:
-                    chosen = placement.plan(nodes, request, lenient)
-                except InputError as error:
-                    shortage = str(error)
-                else:
-                    self._claims[threading.get_ident()] = chosen
-                    return chosen
-            busy = _fits([_idle(node) for node in nodes], request)
-            limit = min(deadline, RELEASE_SECONDS) if busy else 0
-            if self.autoscaling or (busy and others):
-                limit = deadline
-            del others  # Or these plans would outlive their owners.
-            waited = time.monotonic() - start
-            if not limit or (told is not None and waited >= limit):
-                for node in nodes:  # a GPU's memory may be free by the next try
-                    self.gpus.forget(node.id)
-                ending = [f"Waited {waited:.0f} s."] if limit else []
-                raise InputError(" ".join([shortage, *self.gpus.faults, *ending]))
-            if told is None or waited - told >= 30:
-                notify(f"Waiting up to {limit:.0f} s for the cluster. {shortage}")
-                told = waited
-            on_wait()
-            time.sleep(0.25)
+        with Demand() as demand:
+            while True:
+                with self._turn(on_wait):
+                    self._claims.pop(threading.get_ident(), None)
+                    nodes, shared = self._offered(request, notify, on_wait), bool(self._claims)
+                    try:
+                        chosen = placement.plan(nodes, request, lenient)
+                    except InputError as error:
+                        shortage = str(error)
+                    else:
+                        if demand.withdraw():  # its tasks may have been on the new nodes just now
+                            told = None
+                            continue
+                        self._claims[threading.get_ident()] = chosen
+                        return chosen
+                busy = _fits([_idle(node) for node in nodes], request, lenient)
+                limit = min(deadline, RELEASE_SECONDS) if busy else 0
+                growing = self.autoscaling and not demand.refused()
+                queued = queued or (busy and self.gpus.checked_elsewhere())
+                if growing or (busy and (shared or queued)):
+                    limit = deadline
+                waited = time.monotonic() - start
+                if not limit or (told is not None and waited >= limit):
+                    for node in nodes:  # a GPU's memory may be free by the next try
+                        self.gpus.forget(node.id)
+                    ending = [f"Waited {waited:.0f} s."] if limit else []
+                    raise InputError(" ".join([shortage, *self.gpus.faults, *ending]))
+                if told is None or waited - told >= 30:
+                    notify(f"Waiting up to {limit:.0f} s for the cluster. {shortage}")
+                    told = waited
+                    if growing:
+                        demand.ask(nodes, request)
+                on_wait()
+                time.sleep(0.25)
+
+    @contextlib.contextmanager
+    def growing(self, plan: Plan, request: Request) -> Iterator[Callable[[], bool]]:
+        """While a team holds its plan, ask any autoscaler for the rest. Gives `has_grown`."""
+        with Demand() as demand:
+            if self.autoscaling:
+                demand.ask(plan.nodes, request)
+            yield partial(self.has_grown, plan, request)
 
     def has_grown(self, plan: Plan, request: Request) -> bool:
         """Whether nodes have joined that a new plan would give agents. Cheap to call often."""
@@ -193,31 +205,58 @@ class Cluster:
             return any(seat.node in joined for seat in placement.plan(offered, request, True).seats)
         return False
 
-    def release(self, plan: Plan, stop: Callable[[], None]) -> None:
-        """Stop a plan's actors, and wait until the next plan can count on their resources."""
-        self._give_back(plan, stop)
+    def release(self, plan: Plan, stop: Callable[[], None], held: bool = True) -> None:
+        """Stop a plan's actors, and wait until the next plan can count on what they `held`."""
+        self._give_back(plan if held else replace(plan, seats=[]), stop)
         with self._lock:
             for thread in [thread for thread, claim in self._claims.items() if claim is plan]:
                 del self._claims[thread]
 
     def close(self) -> None:
-        """Give back what was held or asked for beside the runs' actors."""
+        """Give back what was held beside the runs' actors."""
         self.gpus.close()
-        if self._demanded:
-            from ray.autoscaler.sdk import request_resources
 
-            request_resources(bundles=[])
+    @contextlib.contextmanager
+    def _turn(self, on_wait: Callable[[], None]) -> Iterator[None]:
+        """The lock, which another thread may keep for as long as it checks GPUs."""
+        while not self._lock.acquire(timeout=0.25):
+            on_wait()
+        try:
+            yield
+        finally:
+            self._lock.release()
 
-    def _checked_nodes(self, request: Request, notify: Callable[[str], None]) -> list[Node]:
-        """The nodes that answer, with their GPUs tried if the run may want them."""
-        nodes = self.nodes()
-        alive = self.reachable({node.id for node in nodes})
-        nodes = [node for node in nodes if node.id in alive]
+    def _offered(
+        self, request: Request, notify: Callable[[str], None], on_wait: Callable[[], None]
+    ) -> list[Node]:
+        """The nodes that answer, less other threads' plans. GPUs that may be wanted are tried."""
+
+        def answering() -> list[Node]:
+            nodes, claims = self.nodes(), list(self._claims.values())
+            alive = self.reachable({node.id for node in nodes})
+            return [_without(node, claims) for node in nodes if node.id in alive]
+
+        nodes = answering()
         if not placement.wants_gpus(nodes, request):
             return nodes
-        for fault in self.gpus.check(nodes):
-            notify(fault)
-        return [node for node in self.nodes() if node.id in alive]
+        self.gpus.check(nodes, self.reachable, notify, on_wait)
+        known = {node.id for node in nodes}  # one that has just joined is taken up as growth
+        return [self.gpus.tried(node) for node in answering() if node.id in known]
+
+    def _ask_each(self, function: Callable[[], Any], seconds: float = 60) -> dict[str, Any]:
+        """What a function of `shell` gives on each node, by id. None for a node that is silent."""
+        answers: dict[str, Any] = dict.fromkeys(node.id for node in self.nodes())
+        asked = {
+            node: shell.submit(function, scheduling_strategy=shell.on_node(node))
+            for node in self.reachable(answers)
+        }
+        ray.wait(list(asked.values()), num_returns=len(asked), timeout=seconds)
+        for node, answer in asked.items():
+            try:
+                answers[node] = ray.get(answer, timeout=0)
+            except ray.exceptions.RayError:
+                ray.cancel(answer, force=True)
+        return answers
 
     def _give_back(self, plan: Plan, stop: Callable[[], None]) -> None:
         before = {node.id: node for node in plan.nodes}
@@ -246,17 +285,6 @@ class Cluster:
                 owing = self.reachable(owing, seconds=0.3)
             due = {node: due[node] for node in owing}
 
-    def _demand(self, request: Request) -> None:
-        from ray.autoscaler.sdk import request_resources
-
-        if placement.wants_gpus(self.nodes(), request):
-            gpus = request.gpus or 1
-            bundles = [{"GPU": 1}] * min(gpus, request.most_actors(gpus))
-        else:
-            bundles = [{"CPU": 1}] * request.most_actors(request.useful_cores)
-        request_resources(bundles=bundles)
-        self._demanded = True
-
 
 def _without(node: Node, claims: list[Plan]) -> Node:
     taken = [claim.taken(node.id) for claim in claims]
@@ -271,8 +299,8 @@ def _idle(node: Node) -> Node:
     return replace(node, free_cpus=node.cpus, free_gpus=node.gpus, free_memory=node.memory)
 
 
-def _fits(nodes: list[Node], request: Request) -> bool:
+def _fits(nodes: list[Node], request: Request, lenient: bool) -> bool:
     with contextlib.suppress(InputError):
-        placement.plan(nodes, request)
+        placement.plan(nodes, request, lenient)
         return True
     return False

@@ -16,6 +16,10 @@ class GpuLost(Lost):
     node = gpu = ""
 
 
+class Taken(Lost):
+    """Another job has taken what a plan had found free. No actor has started."""
+
+
 def explain(error: BaseException) -> DistoptError:
     """The error itself if it is distopt's, else a RunError that shows it with its traceback."""
     if isinstance(error, DistoptError):

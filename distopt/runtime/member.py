@@ -63,11 +63,14 @@ def _failed(error: BaseException) -> bytes:
         explained = GpuLost(f"A GPU on {socket.gethostname()} has failed: {first_line(error)}.")
         explained.node = ray.get_runtime_context().get_node_id()
         explained.gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    vars(explained).setdefault("host", socket.gethostname())  # the first actor that it passes
     try:
         reply = encode((None, explained))
         pickle.loads(reply)
     except Exception:  # A subclass that does not survive pickling.
-        return encode((None, RunError(str(explained))))
+        plain = RunError(str(explained))
+        vars(plain)["host"] = vars(explained)["host"]
+        return encode((None, plain))
     return reply
 
 

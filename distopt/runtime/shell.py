@@ -12,6 +12,8 @@ import platform
 import socket
 import sys
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
@@ -108,8 +110,46 @@ def on_node(node: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node, soft=False)
 
 
-def start_actor(node: str, cpus: float, gpus: int) -> Any:
-    return _Actor.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=on_node(node)).remote()
+def start_actor(where: Any, cpus: float = 0, gpus: float = 0) -> Any:
+    return _Actor.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=where).remote()
+
+
+def submit(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Run a function of this module as a task, which takes no core unless `options` say so."""
+    return _task.options(**{"num_cpus": 0} | options).remote(function, *args)
+
+
+def _apply(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+def nothing() -> None:
+    """For a task that is there to be seen waiting."""
+
+
+def cpu_seconds(pid: int) -> float | None:
+    """What a process of this host has used. None if it is stopped or gone."""
+    import psutil
+
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        halted = psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE
+        if process.status() not in halted:
+            return float(sum(process.cpu_times()[:2]))
+    return None
+
+
+def runs_autoscaler() -> bool | None:
+    """Whether this host's head was started with an autoscaler. None if it has no head."""
+    import psutil
+
+    commands = [process.info["cmdline"] or [""] for process in psutil.process_iter(["cmdline"])]
+    if not any(Path(command[0]).name == "gcs_server" for command in commands):
+        return None
+    # KubeRay turns Ray's monitor off when it runs the autoscaler in a container beside the head.
+    return "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", "") or any(
+        word.startswith("--autoscaling-config") for command in commands for word in command
+    )
 
 
 def versions() -> dict[str, str | None]:
@@ -123,4 +163,5 @@ def versions() -> dict[str, str | None]:
     return found
 
 
+_task: Any = ray.remote(max_calls=1, max_retries=0)(_apply)
 _Actor: Any = ray.remote(concurrency_groups={"pulse": 1}, enable_task_events=False)(Shell)  # type: ignore[call-overload]

@@ -10,27 +10,28 @@ import numpy as np
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
+from distopt.errors import DistoptError
 from distopt.population.crew import Crew, Seat, Worker
 from distopt.runtime.cluster import Cluster
-from distopt.runtime.faults import GpuLost, Lost
+from distopt.runtime.faults import GpuLost, Lost, Taken
+from distopt.runtime.heartbeats import Actor, Heartbeats
 from distopt.runtime.local import Pids, Process
 from distopt.runtime.member import decode, fault
 from distopt.runtime.patience import VARIABLE, Patience
 from distopt.runtime.placement import Plan
-from distopt.runtime.shell import start_actor
+from distopt.runtime.reservation import Reservation
+from distopt.runtime.shell import on_node, start_actor
 from distopt.runtime.shipping import Shipper, user_paths
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-
-BUSY_SHARE = 0.1
-"""An actor that uses this much of a core is computing. An idle one uses about 0.01."""
 
 
 class Team:
     """One actor for each seat of a plan, and one for the coordinator.
 
     Starting it and every call raise `Lost` after a fault, a DistoptError as it was raised, and
-    a RunError for any other exception in the actors.
+    a RunError for any other exception in the actors. If the team spans hosts, the last two say on
+    which.
     """
 
     def __init__(
@@ -44,15 +45,14 @@ class Team:
         self._cluster, self._plan = cluster, plan
         self._patience = Patience()
         self._shipper = Shipper()
-        self._actors: list[Any] = []  # The workers, then the coordinator.
-        self._nodes: list[str] = []
-        self._starting = True
+        self._actors: list[Actor] = []  # The workers, then the coordinator.
+        self._spread = any(seat.node != cluster.driver_node for seat in plan.seats)
+        self._reservation, self._closed = Reservation(plan.seats), False
         try:
             self._start(functools.partial(make_worker, cargo), make_coordinator)
         except BaseException:
             self.close()
             raise
-        self._starting = False
 
     def call(self, method: str, *args: Any) -> Any:
         """Call a method of the coordinator. Returns once the workers have done all it ordered."""
@@ -64,14 +64,15 @@ class Team:
 
     def close(self) -> None:
         """End the actors and give their resources back."""
-        actors, self._actors = self._actors, []
 
         def stop() -> None:
-            for actor in reversed(actors):
-                ray.kill(actor)
+            for actor in reversed(self._actors):
+                ray.kill(actor.handle)
+            self._reservation.cancel()
 
-        if actors:
-            self._cluster.release(self._plan, stop)
+        if not self._closed:
+            self._closed = True
+            self._cluster.release(self._plan, stop, held=bool(self._actors))
 
     def __enter__(self) -> Self:
         return self
@@ -80,16 +81,15 @@ class Team:
         self.close()
 
     def _start(self, make_worker: Callable[..., Any], make_coordinator: Callable[..., Any]) -> None:
-        seats = self._plan.seats
-        # Ray packs fractions onto one GPU after another. So the first seat on each GPU reserves
-        # all of it, and the others are told which one it got.
-        holders = {(seat.node, seat.gpu): seat.index for seat in reversed(seats)}
+        seats, reservation, here = self._plan.seats, self._reservation, self._cluster.driver_node
+        if not reservation.granted():
+            raise Taken("Another job has taken the cores or GPUs that were free a moment ago.")
         for seat in seats:
-            holds = seat.gpu is not None and holders[seat.node, seat.gpu] == seat.index
-            self._add_actor(seat.node, seat.cpus, int(holds))
-        self._add_actor(self._cluster.driver_node, 0, 0)
-        *workers, coordinator = self._actors
-        locating = [actor.locate.remote() for actor in self._actors]
+            name = f"Actor {seat.index} on {seat.host}"
+            self._actors.append(Actor(reservation.start_actor(seat), seat.node, name))
+        self._actors.append(Actor(start_actor(on_node(here)), here, "The coordinator"))
+        *workers, coordinator = [actor.handle for actor in self._actors]
+        locating = [actor.handle.locate.remote() for actor in self._actors]
         for_workers, for_coordinator = self._pack(make_worker), self._pack(make_coordinator)
         sources = ray.put(self._shipper.take_sources())
         paths = user_paths()
@@ -108,20 +108,18 @@ class Team:
         for seat, worker in zip(seats, workers, strict=True):
             gpu = ""
             if seat.gpu is not None:
-                [(_, _, gpus)] = self._wait([locating[holders[seat.node, seat.gpu]]])
+                [(_, _, gpus)] = self._wait([locating[reservation.holder(seat).index]])
                 gpu = str(gpus[0])
             booting.append(boot(worker, seat.threads, gpu))
             steps += worker.load.remote(for_workers), worker.seat.remote(self._shipper.dumps(seat))
         processes = [Process(host, pid) for host, pid, _ in self._wait(locating)]
         self.pids = Pids(processes[:-1], processes[-1])
+        for actor, process in zip(self._actors, processes, strict=True):
+            actor.pid = process.pid
         self._wait(booting)
         for reply in self._wait(steps):
             self._decode(reply)
-        self._decode(self._wait([coordinator.lead.remote(workers, len(set(self._nodes)) > 1)])[0])
-
-    def _add_actor(self, node: str, cpus: float, gpus: int) -> None:
-        self._actors.append(start_actor(node, cpus, gpus))
-        self._nodes.append(node)
+        self._decode(self._wait([coordinator.lead.remote(workers, self._spread)])[0])
 
     def _pack(self, value: Any) -> Any:
         """Put a value in the object store, where a node's actors share its arrays, read-only."""
@@ -129,11 +127,11 @@ class Team:
         pickled = self._shipper.dumps(value, buffers.append)
         return ray.put((pickled, [np.frombuffer(each.raw(), np.uint8) for each in buffers]))
 
-    def _call(self, actor: Any, method: str, args: Sequence[Any]) -> Any:
+    def _call(self, actor: Actor, method: str, args: Sequence[Any]) -> Any:
         message = self._shipper.dumps((method, args))
         if sources := self._shipper.take_sources():
-            self._wait([each.learn.remote(sources) for each in self._actors])
-        return self._decode(self._wait([actor.call.remote(message)])[0])
+            self._wait([each.handle.learn.remote(sources) for each in self._actors])
+        return self._decode(self._wait([actor.handle.call.remote(message)])[0])
 
     def _decode(self, reply: bytes) -> Any:
         try:
@@ -141,14 +139,17 @@ class Team:
         except GpuLost as lost:
             self._cluster.gpus.blame(lost.node, lost.gpu)
             raise
+        except DistoptError as error:
+            if self._spread and not isinstance(error, Lost):
+                error.args = (f"On {vars(error)['host']}: {error}",)
+            raise
 
     def _wait(self, refs: list[Any]) -> list[Any]:
         """Get results, and watch over every actor for as long as they take."""
         tick = self._patience.tick
         # Time is counted in ticks, so that a suspended driver does not blame the actors.
         waited = idle = 0.0
-        pings: dict[int, tuple[Any, float]] = {}
-        used: dict[int, float] = {}
+        heartbeats = Heartbeats(self._cluster, self._actors, self._patience)
         try:
             while True:
                 try:
@@ -158,7 +159,7 @@ class Team:
                 else:
                     self._patience.note(waited)
                     return values
-                idle = 0 if self._ping(pings, used, waited) else idle + tick
+                idle = 0 if heartbeats.computing(waited) else idle + tick
                 if self._patience.overdue(waited, idle):
                     raise Lost(
                         f"A call has not ended after {waited:.0f} s and is taken for hung. "
@@ -166,32 +167,3 @@ class Team:
                     )
         except RayError as error:
             raise fault(error) from None
-
-    def _ping(
-        self, pings: dict[int, tuple[Any, float]], used: dict[int, float], now: float
-    ) -> bool:
-        """Read the pings that are answered and send new ones. True if an actor is computing."""
-        out = [ref for ref, _ in pings.values()]
-        answered = set(ray.wait(out, num_returns=len(out), timeout=0)[0]) if out else set()
-        busy = False
-        for index, actor in enumerate(self._actors):
-            if index in pings:
-                ref, sent = pings[index]
-                if ref not in answered:
-                    self._check_silence(index, now - sent)
-                    continue
-                seconds = ray.get(ref)
-                busy |= seconds - used.get(index, seconds) > BUSY_SHARE * (now - sent)
-                used[index] = seconds
-            pings[index] = actor.pulse.remote(), now
-        return busy
-
-    def _check_silence(self, index: int, seconds: float) -> None:
-        if seconds < self._patience.silence:
-            return
-        node = self._nodes[index]
-        if self._starting and seconds < self._patience.start and self._cluster.reachable([node]):
-            return
-        seats = self._plan.seats
-        who = f"Actor {index} on {seats[index].host}" if index < len(seats) else "The coordinator"
-        raise Lost(f"{who} has not answered for {seconds:.0f} s (the limit is {VARIABLE}).")
