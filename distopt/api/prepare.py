@@ -13,16 +13,19 @@ from distopt.api.objectives import choose_objectives
 from distopt.api.resources import request_for
 from distopt.api.settings import DEFAULT_SECONDS, LIMITS, Settings
 from distopt.data import Batch, Schema
+from distopt.data.seeding import Generators
 from distopt.driver.job import Job
 from distopt.engine.coordinator import Search
 from distopt.engine.network import NetworkCourse
 from distopt.errors import InputError
 from distopt.problems.evaluate.check import fastest_way
 from distopt.problems.evaluate.fused import Tapes
+from distopt.problems.evaluate.loop import Precision
 from distopt.problems.network.calibrate import loop_notice
 from distopt.problems.network.frames import Cut, Frame, spreads
+from distopt.problems.network.habits import observe, refuse_weights_in_loss
 from distopt.problems.network.itinerary import Stop, plan_stops
-from distopt.problems.network.layers import Layer, survey
+from distopt.problems.network.layers import Layer, joined, survey
 from distopt.problems.network.problem import NetworkProblem
 from distopt.problems.network.replica import Replica, untrained_norms
 from distopt.problems.network.task import NetworkTask
@@ -43,7 +46,7 @@ class Prepared:
     """With every default filled in."""
     task: NetworkTask
     notices: list[str]
-    given_population: int | None
+    given: Settings
 
     @cached_property
     def job(self) -> Job:
@@ -56,26 +59,28 @@ class Prepared:
         return Job(search, problem, request, exact, it.address, it.callbacks, fingerprint)
 
     def sizing_for(self, device: Kind) -> Sizing:
-        """Only fused blocks grow: any other candidate costs a whole forward pass already."""
+        """Only fused blocks grow: any other candidate costs a pass or a call of its own."""
         task, usual = self.task, self.settings.algorithm.populations["blocks"]
         if not task.fused or task.looped:
             return Sizing()
-        if task.whole:
+        if task.whole or not task.objective.batched:
             return Sizing(device)
         dearest = usual * max(stop.cost * stop.batch_size for stop in task.stops)
-        wanted = (self.given_population or 0) / usual or LONGEST_GENERATION / dearest
+        wanted = (self.given.population or 0) / usual or LONGEST_GENERATION / dearest
         most = min(PROFILES[device].scale, self.settings.algorithm.largest // usual)
         return Sizing(device, min(1 << round(math.log2(max(wanted, 1))), max(most, 1)))
 
     def with_sizing(self, sizing: Sizing) -> "Prepared":
-        it, task = self.settings, replace(self.task, sizing=sizing)
         if sizing == self.task.sizing:
             return self
+        task = replace(self.task, sizing=sizing, precision=_precision(self.given, sizing.device))
+        it = self.settings.model_copy(update={"precision": task.precision})
         if not task.whole:
             layers = tuple(stop.layer for stop in task.stops)
             task = replace(task, stops=plan_stops(layers, task.forward_cost, it.batch_size, sizing))
-            size = self.given_population or it.algorithm.populations["blocks"] * sizing.scale
-            it = it.model_copy(update={"population": size})
+            size = self.given.population or it.algorithm.populations["blocks"] * sizing.scale
+            algorithm = self.given.algorithm.on("blocks", sizing.scale)
+            it = it.model_copy(update={"population": size, "algorithm": algorithm})
         return replace(self, settings=it, task=task)
 
 
@@ -83,9 +88,11 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
     """`schema` is that of the run which is being resumed."""
     module, data = load_model_and_data(settings, schema)
     batch = data.train.batch(settings.seed, 0, 16)
-    outputs = trial_outputs(module, batch)  # this also gives lazy modules their weights
+    with Generators(settings.seed).active():
+        outputs = trial_outputs(module, batch)
     norms = untrained_norms(module)
     replica = Replica(module, norms, torch.device("cpu"))
+    replica.for_candidates()
     refiner = settings.refiner
     if refiner is None and settings.algorithm.refiner:
         refiner = Refiner(settings.algorithm.refiner)
@@ -96,11 +103,15 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
     algorithm = settings.algorithm.on(terrain)
     if algorithm.link_share() is not None and layers != "all":
         raise InputError(f"{algorithm.title()} switches links off, which needs layers=all.")
-    with torch.no_grad():
+    with torch.no_grad(), Generators(settings.seed).active():
+        for objective in (objectives.loss, objectives.refiner):
+            refuse_weights_in_loss(objective, module, outputs, batch.targets)
         network = survey(replica.module, batch)
         chosen = network.choose(layers)
-        everything = Layer("all layers", {n: s for it in chosen for n, s in it.sizes.items()})
-        reason = _unfusable(replica, everything, batch) if settings.evaluator == "auto" else ""
+        everything = joined(chosen)
+        habits, reason = observe(replica.module, batch), ""
+        if settings.evaluator == "auto":
+            reason = habits.reason or _unfusable(replica, everything, batch)
     plain = terrain == "whole" or settings.evaluator == "loop" or reason
     size = settings.batch_size or (PLAIN_BATCH if plain else None)
     if norms and min(size or 2, data.train.size or 2) < 2:
@@ -113,6 +124,7 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
     task = NetworkTask(
         module=module,
         untrained_norms=norms,
+        habits=habits,
         data=data,
         objective=objectives.loss,
         metrics=objectives.metrics,
@@ -125,11 +137,11 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
         link_share=algorithm.link_share(),
         fused=settings.evaluator == "auto",
         looped=bool(reason),
-        precision=settings.precision,
+        precision=_precision(settings, "cpu"),
         seed=settings.seed,
         refiner=refiner,
         refiner_objective=objectives.refiner,
-        refined=tuple(replica.parameters if algorithm.refiner else everything.sizes),
+        refined=tuple(replica.parameters if algorithm.refines_all else everything.sizes),
     )
     filled: dict[str, Any] = {
         "algorithm": algorithm,
@@ -137,13 +149,20 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
         "loss": objectives.spec,
         "maximize": objectives.loss.maximize,
         "layers": layers,
+        "precision": task.precision,
         "refiner": refiner,
     }
     if all(getattr(settings, limit) is None for limit in LIMITS):
         filled["seconds"] = DEFAULT_SECONDS
     ratio = network.forward_cost / min(stop.cost for stop in stops)
     notices = [loop_notice("This model", reason, ratio)] if reason else []
-    return Prepared(settings.model_copy(update=filled), task, notices, settings.population)
+    return Prepared(settings.model_copy(update=filled), task, notices, settings)
+
+
+def _precision(settings: Settings, device: Kind) -> Precision:
+    if settings.precision != "auto":
+        return settings.precision
+    return "float32" if device == "cpu" else "tf32"
 
 
 def _unfusable(replica: Replica, layer: Layer, batch: Batch) -> str:

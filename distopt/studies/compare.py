@@ -11,10 +11,12 @@ from typing import Any
 import safetensors.torch
 from torch import nn
 
+from distopt.api.device import sized
 from distopt.api.prepare import prepare
 from distopt.api.settings import Settings
 from distopt.api.train import fit, resume
 from distopt.errors import DistoptError, InputError, RunError
+from distopt.models.state import load_tensor_state, tensor_state
 from distopt.names import import_reference, is_reference
 from distopt.runs.progress import Progress
 from distopt.runs.storage import failing
@@ -37,7 +39,7 @@ def compare(model: Any, data: Any, **settings: Any) -> Comparison:
     common, entries, seeds = Settings(**shared), read_entries(own.algorithms), own.seed_list()
     shared = {name: value for name, value in shared.items() if name != "out"}
     with open_archive(common.out) as archive, ExitStack() as stack:
-        checked = _check(entries, shared, limit)
+        checked = _check(entries, shared, limit, stack)
         measure = own.rank_by or checked.measures[0]
         if measure not in checked.measures:
             raise InputError("rank_by=accuracy needs classes, and a model that scores them.")
@@ -89,7 +91,8 @@ class _Checked:
     module: nn.Module
 
 
-def _check(entries: list[Entry], shared: dict[str, Any], limit: str) -> _Checked:
+def _check(entries: list[Entry], shared: dict[str, Any], limit: str, stack: ExitStack) -> _Checked:
+    """Any cluster that the entries are sized for stays open on `stack`."""
     own, requests = {}, set()
     for entry in entries:
         try:
@@ -101,12 +104,13 @@ def _check(entries: list[Entry], shared: dict[str, Any], limit: str) -> _Checked
                 f"{entry.label} takes gradient steps, which a budget of {limit} does not count. "
                 "Use seconds or examples."
             )
+        prepared = stack.enter_context(sized(prepared, Progress().notice))
         common, own[entry.label] = identify(prepared)
         requests.add(prepared.job.request)
     task, measures = prepared.task, ["loss"]
     if "accuracy" in task.metrics:
         measures.insert(0 if task.objective.name == "cross-entropy" else 1, "accuracy")
-    return _Checked(common, own, requests, measures, pack(task.module.state_dict()), task.module)
+    return _Checked(common, own, requests, measures, pack(tensor_state(task.module)), task.module)
 
 
 def _same_start(archive: Archive, model: Any, checked: _Checked) -> Any:
@@ -125,7 +129,7 @@ def _same_start(archive: Archive, model: Any, checked: _Checked) -> Any:
         stacklevel=3,
     )
     with failing(InputError, f"{location}/{START} is damaged"):
-        checked.module.load_state_dict(safetensors.torch.load(start))
+        load_tensor_state(checked.module, safetensors.torch.load(start))
     return checked.module
 
 
