@@ -163,9 +163,8 @@ class Cluster:
                         return chosen
                 busy = _fits([_idle(node) for node in nodes], request, lenient)
                 limit = min(deadline, RELEASE_SECONDS) if busy else 0
-                growing = self.autoscaling and not demand.refused()
                 queued = queued or (busy and self.gpus.checked_elsewhere())
-                if growing or (busy and (shared or queued)):
+                if self.autoscaling or (busy and (shared or queued)):
                     limit = deadline
                 waited = time.monotonic() - start
                 if not limit or (told is not None and waited >= limit):
@@ -176,7 +175,7 @@ class Cluster:
                 if told is None or waited - told >= 30:
                     notify(f"Waiting up to {limit:.0f} s for the cluster. {shortage}")
                     told = waited
-                    if growing:
+                    if self.autoscaling:
                         demand.ask(nodes, request)
                 on_wait()
                 time.sleep(0.25)
@@ -246,8 +245,9 @@ class Cluster:
     def _ask_each(self, function: Callable[[], Any], seconds: float = 60) -> dict[str, Any]:
         """What a function of `shell` gives on each node, by id. None for a node that is silent."""
         answers: dict[str, Any] = dict.fromkeys(node.id for node in self.nodes())
+        task = shell.task(function)
         asked = {
-            node: shell.submit(function, scheduling_strategy=shell.on_node(node))
+            node: task.options(scheduling_strategy=shell.on_node(node)).remote()
             for node in self.reachable(answers)
         }
         ray.wait(list(asked.values()), num_returns=len(asked), timeout=seconds)

@@ -2,11 +2,9 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, Self
 
 import ray
-from ray.exceptions import RayError, TaskUnschedulableError
 
 from distopt.runtime import shell
 from distopt.runtime.placement import Node, Request, wants_gpus
@@ -35,16 +33,9 @@ class Demand:
             each = request.threads or 1
             most, needs = max(1, request.useful_cores // each), {"num_cpus": each}
             missing = request.most_actors(most) - sum(int(it.free_cpus) // each for it in nodes)
-        self._tasks = [shell.submit(shell.nothing, **needs) for _ in range(missing)]
-
-    def refused(self) -> bool:
-        """Whether the autoscaler has said that it has no such node."""
-        with suppress(RayError):
-            try:
-                ray.get(self._tasks[:1], timeout=0)
-            except TaskUnschedulableError:
-                return True
-        return False
+        # A function of its own: Ray goes on asking for cancelled tasks while others like them wait.
+        task = shell.task(shell.nothing, **needs)
+        self._tasks = [task.remote() for _ in range(missing)]
 
     def withdraw(self) -> bool:
         """Returns whether anything had been asked for."""

@@ -76,7 +76,7 @@ class _Pulse:
             raise self._lost(now, "its host does not say why" if actor.pid else "has not started")
         if actor.pid and not self.look:
             where = shell.on_node(actor.node)
-            self.look = shell.submit(shell.cpu_seconds, actor.pid, scheduling_strategy=where)
+            self.look = shell.task(shell.cpu_seconds, scheduling_strategy=where).remote(actor.pid)
 
     def _lost(self, now: float, reason: str) -> Lost:
         return Lost(

@@ -114,13 +114,9 @@ def start_actor(where: Any, cpus: float = 0, gpus: float = 0) -> Any:
     return _Actor.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=where).remote()
 
 
-def submit(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """Run a function of this module as a task, which takes no core unless `options` say so."""
-    return _task.options(**{"num_cpus": 0} | options).remote(function, *args)
-
-
-def _apply(function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args)
+def task(function: Callable[..., Any], **options: Any) -> Any:
+    """A function of this module as a Ray task, which takes no core unless `options` say so."""
+    return ray.remote(max_calls=1, max_retries=0, **{"num_cpus": 0} | options)(function)
 
 
 def nothing() -> None:
@@ -163,5 +159,4 @@ def versions() -> dict[str, str | None]:
     return found
 
 
-_task: Any = ray.remote(max_calls=1, max_retries=0)(_apply)
 _Actor: Any = ray.remote(concurrency_groups={"pulse": 1}, enable_task_events=False)(Shell)  # type: ignore[call-overload]

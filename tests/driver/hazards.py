@@ -58,3 +58,32 @@ def stalling(function, number, call, counts=lambda *_: True):
         return function(*args)
 
     return stalls
+
+
+class SlowToLoad(nn.Identity):
+    """In an actor, it signals the driver and never finishes loading."""
+
+    def __init__(self, number):
+        super().__init__()
+        self.driver, self.number = os.getpid(), number
+
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        if os.getpid() != self.driver:
+            os.kill(self.driver, self.number)
+            time.sleep(600)
+
+
+class Files(torch.utils.data.Dataset):
+    """Examples that are read one by one, and that pass through `elsewhere` in other processes."""
+
+    def __init__(self, inputs, labels, elsewhere):
+        self.inputs, self.labels, self.elsewhere = inputs, labels, elsewhere
+        self.driver = os.getpid()
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, row):
+        example = self.inputs[row], self.labels[row]
+        return example if os.getpid() == self.driver else self.elsewhere(row, *example)

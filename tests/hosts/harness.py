@@ -14,8 +14,8 @@ def run_on_hosts(script, *args, node_args="--num-cpus=2", variables=None, timeou
     """Run a script of this repository on the head, and return the JSON on its last line.
 
     The other hosts cannot see the repository, and every host has its own empty /tmp. Of
-    `variables`, those that start with DISTOPT_, or with RAY_ and a small letter, reach the hosts.
-    Skips the test where namespaces cannot be made.
+    `variables`, the hosts get RAY_NODE_TYPE_NAME and those that start with DISTOPT_, or with RAY_
+    and a small letter. Skips the test where namespaces cannot be made.
     """
     import pytest
 

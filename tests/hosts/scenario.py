@@ -6,17 +6,20 @@ import os
 import signal
 import socket
 import time
+from unittest import mock
 
+import numpy as np
 import ray
 import torch
 from sibling import Stem
 from torch import nn
 
 import distopt
+from distopt.driver.samples import take_samples
 from distopt.runtime.placement import Request
 from distopt.runtime.session import open_cluster
 from distopt.runtime.team import Team
-from tests.driver.watch import saving_every, watching
+from tests.driver.watch import demanded, saving_every, settles, watching
 from tests.gpu import simulated
 from tests.helpers import fit, resume, same_weights, seeded, trace
 from tests.hosts.harness import hostctl
@@ -58,10 +61,32 @@ def look_around(*_):
     return socket.gethostname(), os.path.exists(toys.__file__), os.getenv("CUDA_VISIBLE_DEVICES")
 
 
-def lend_from_host2(crew):
+def lend_from_host3(crew):
+    """To the two actors on host2. The first three are on host1."""
     for _ in range(LOANS):
-        _, parcel = crew.send(2, [], [], True)
-        crew.collect([crew.send(i, [toys.absorb], [parcel], False)[0] for i in (4, 5)])
+        _, parcel = crew.send(5, [], [], True)
+        crew.collect([crew.send(i, [toys.absorb], [parcel], False)[0] for i in (3, 4)])
+
+
+def refusals(team):
+    """Of a mapped file that host1 has, host2 has with other values, and host3 has not."""
+    path, labels = "/tmp/inputs.npy", np.arange(100) % 2
+    inputs = np.random.default_rng(0).random((100, 4), np.float32)
+    np.save(path, inputs)
+    team.call_worker(3, "do", lambda _: np.save(path, inputs[::-1]))
+    with mock.patch("distopt.data.source.MEMORY_LIMIT", 0):
+        sample = take_samples(distopt.data.load_data((np.load(path, "r"), labels)))[0]
+    found = []
+    for worker in (0, 3, 5):
+        try:
+            found.append(team.call_worker(worker, "do", lambda _: sample.verify()))
+        except distopt.InputError as error:
+            found.append(str(error))
+    try:
+        team.call("do", lambda crew: crew.collect([crew.send(5, [divmod], [], False)[0]]))
+    except distopt.RunError as error:
+        found.append(str(error))
+    return found
 
 
 def share_gpus():
@@ -71,10 +96,12 @@ def share_gpus():
         plan = cluster.place(Request(6, population=8, gpus=5))
         with Team(cluster, plan, None, toys.Holder, toys.Boss) as team:
             seats = team.call("each", look_around)
-            before = [hostctl("bytes", host)[1] for host in (1, 3)]
-            team.call("do", lend_from_host2)
-            after = [hostctl("bytes", host)[1] for host in (1, 3)]
+            before = [hostctl("bytes", host)[1] for host in (1, 2)]
+            team.call("do", lend_from_host3)
+            after = [hostctl("bytes", host)[1] for host in (1, 2)]
+            refused = refusals(team)
     return {
+        "refused": refused,
         "seats": seats,
         "received": [(b - a) / LOANS for a, b in zip(before, after, strict=True)],
         "autoscaling": cluster.autoscaling,
@@ -108,22 +135,39 @@ def first_driver(findings):
         fit(model(), actors=3, out=OUT, callbacks=disturb, **SETTINGS)
 
 
+def waiting_driver(findings):
+    """It is killed while it waits for an autoscaler, which KubeRay says that there is."""
+
+    def die():
+        findings.put(settles(lambda: demanded(cluster), {"CPU": 9}))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    os.environ["KUBERAY_GEN_RAY_START_CMD"] = "ray start --head --no-monitor --block"
+    with open_cluster(None) as cluster:  # Its memory fits no node, and nor do its threads.
+        cluster.place(Request(3, 3, "cpu", threads=3, actor_bytes=10**15), on_wait=die)
+
+
 def main():
     torch.set_num_threads(1)
     forks = multiprocessing.get_context("fork")
     findings = forks.SimpleQueue()
-    driver = forks.Process(target=first_driver, args=[findings])
-    driver.start()
-    driver.join()
+    for program in (waiting_driver, first_driver):
+        driver = forks.Process(target=program, args=[findings])
+        driver.start()
+        driver.join()
+    assert not findings.empty(), "no autoscaler was waited for"
+    asked = findings.get()
     assert not findings.empty(), "the run ended before all its faults had come"
     seen, generations = findings.get(), []
     hostctl("kill", 4)
-    with watching() as teams:
+    with watching() as teams, open_cluster(None) as cluster:
         result = resume(
             OUT, model=model(), actors=1, callbacks=lambda it: generations.append(it.generation)
         )
+        demand = asked, demanded(cluster)
     expected = fit(model(), **SETTINGS)
     return seen | {
+        "demand": demand,
         "resumed on": hosts(teams[-1]),
         "resumed at": generations[0],
         "recoveries": result.recoveries,

@@ -12,7 +12,7 @@ def seen():
     return run_on_hosts(
         "tests/hosts/scenario.py",
         node_args="--num-cpus=2 --num-gpus=2",
-        variables={"DISTOPT_PATIENCE": "5"},
+        variables={"DISTOPT_PATIENCE": "5", "RAY_NODE_TYPE_NAME": "group"},
     )
 
 
@@ -24,6 +24,7 @@ def test_code_reaches_hosts_that_cannot_see_it(seen):
 def test_six_actors_share_five_gpus_evenly(seen):
     gpus = [(host, gpu) for host, _, gpu in seen["seats"]]
     assert len(set(gpus)) == 5
+    assert [host for host, _ in gpus] == ["host1"] * 3 + ["host2"] * 2 + ["host3"]
     assert {gpu for _, gpu in gpus} == {"0", "1"}
 
 
@@ -31,6 +32,18 @@ def test_a_row_crosses_to_a_host_once_and_misses_the_coordinator(seen):
     at_coordinator, at_borrowers = seen["received"]
     assert at_coordinator < ROW_BYTES / 4
     assert ROW_BYTES < at_borrowers < 1.5 * ROW_BYTES
+
+
+def test_a_file_that_differs_or_is_missing_and_any_error_name_their_host(seen):
+    same, different, missing, error = seen["refused"]
+    assert same is None
+    assert different.startswith("On host2: The training data differs")
+    assert missing.startswith("On host3: The training data cannot be read")
+    assert "/tmp/inputs.npy" in missing and error.startswith("On host3: TypeError")
+
+
+def test_what_a_killed_driver_asked_of_the_autoscaler_ends_with_it(seen):
+    assert seen["demand"] == [{"CPU": 9}, {}]
 
 
 def test_the_agents_leave_a_killed_host_join_a_late_one_and_leave_one_that_is_cut_off(seen):
@@ -54,4 +67,7 @@ def test_the_run_ends_as_if_nothing_had_happened(seen):
 
 def test_the_callers_own_ray_stays_up(seen):
     assert seen["still connected"]
+
+
+def test_a_node_type_is_not_taken_for_an_autoscaler(seen):
     assert not seen["autoscaling"]

@@ -13,7 +13,7 @@
 set -euo pipefail
 
 if [[ $$ != 1 ]]; then  # Become PID 1 of a new namespace: when we exit, all of it ends.
-    mapfile -t keep < <(env | grep -E '^(RAY_[a-z]|DISTOPT_|NODE_ARGS=)')
+    mapfile -t keep < <(env | grep -E '^(RAY_[a-z]|RAY_NODE_TYPE_NAME=|DISTOPT_|NODE_ARGS=)')
     venv=$(realpath "${VENV:-${VIRTUAL_ENV:?set VENV to a virtual environment that has Ray}}")
     setpriv --pdeathsig KILL unshare --net --pid --fork --kill-child --mount-proc \
         env -i "${keep[@]}" VENV="$venv" PATH="$venv/bin:/run/bin:/usr/sbin:/usr/bin" \

@@ -18,7 +18,7 @@ from distopt.runtime.patience import Patience
 from distopt.runtime.placement import Request
 from distopt.runtime.session import open_cluster
 from distopt.runtime.team import Team
-from tests.runtime.toys import Boss, Holder, absorb, pid
+from tests.runtime.toys import Boss, Holder, absorb, hold_the_lock, pid
 
 
 def start(cluster, actors=2, cargo=None, worker=Holder, boss=Boss, **request):
@@ -119,6 +119,31 @@ def test_a_long_call_outlasts_the_silence_limit_and_a_signal(cluster, monkeypatc
     finally:
         signal.signal(signal.SIGTERM, previous)
     assert flags
+
+
+def test_a_call_may_hold_the_interpreter_lock_but_not_be_stopped(cluster, monkeypatch):
+    monkeypatch.setenv("DISTOPT_PATIENCE", "0.5")
+    with start(cluster, 1) as team:
+        assert team.call("each", lambda *_: hold_the_lock(2) or "done") == ["done"]
+        stop = threading.Timer(1, os.kill, (team.pids.workers[0].pid, signal.SIGSTOP))
+        stop.start()
+        with pytest.raises(Lost, match=r"Actor 0 on .* its process is stopped"):
+            team.call("each", lambda *_: hold_the_lock(600))
+
+
+def test_computing_under_the_interpreter_lock_counts_as_work(cluster, monkeypatch):
+    monkeypatch.setenv("DISTOPT_PATIENCE", "0.5")
+    idle = [0]
+
+    def overdue(self, waited, seconds):
+        idle.append(seconds)
+        return waited > 1 and seconds < idle[-2]
+
+    with start(cluster, 1) as team:
+        monkeypatch.setattr(Patience, "overdue", overdue)
+        with pytest.raises(Lost, match="taken for hung"):
+            team.call("each", lambda *_: sum(range(10**15)))
+    assert idle[-1] == 0
 
 
 def test_a_call_that_answers_pings_and_never_ends_is_lost(cluster, monkeypatch):

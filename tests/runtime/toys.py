@@ -1,5 +1,6 @@
 """A worker and a coordinator that do just enough to exercise a team."""
 
+import ctypes
 import os
 
 import numpy as np
@@ -43,6 +44,10 @@ class Boss:
 def absorb(worker, imports):
     worker.row = (worker.row + sum(imports.values()) + 1) % 101
     return float(worker.row[0])
+
+
+def hold_the_lock(seconds):
+    ctypes.PyDLL(None).usleep(int(seconds * 1e6))
 
 
 def pid(worker, imports):
