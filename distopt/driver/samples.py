@@ -12,6 +12,7 @@ from distopt.data import Batch, Data
 from distopt.data.batch import parts
 from distopt.data.source import Source
 from distopt.errors import InputError
+from distopt.runtime.faults import explain
 
 SECONDS = 0.5
 """The driver reads each source until its end, or for this long."""
@@ -52,8 +53,12 @@ class Sample:
 
 
 def take_samples(data: Data) -> list[Sample]:
+    """Of each source that is not in memory, and so does not travel with the run."""
     sources = {"training": data.train, "validation": data.val, "test": data.test}
-    return [_take(name, source) for name, source in sources.items() if source is not None]
+    try:
+        return [_take(name, it) for name, it in sources.items() if it and not it.nbytes]
+    except Exception as error:
+        raise explain(error) from None
 
 
 def _take(name: str, source: Source) -> Sample:

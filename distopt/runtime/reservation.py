@@ -37,7 +37,8 @@ class Reservation:
         )
 
     def granted(self, seconds: float = GRANT_SECONDS) -> bool:
-        return bool(self._group.wait(seconds))
+        """Waits for that long, and somewhat longer for many seats."""
+        return bool(self._group.wait(seconds + len(self._bundles) / 100))
 
     def holder(self, seat: NodeSeat) -> NodeSeat:
         """The seat that reserves this one's GPU."""

@@ -116,7 +116,8 @@ def start_actor(where: Any, cpus: float = 0, gpus: float = 0) -> Any:
 
 def task(function: Callable[..., Any], **options: Any) -> Any:
     """A function of this module as a Ray task, which takes no core unless `options` say so."""
-    return ray.remote(max_calls=1, max_retries=0, **{"num_cpus": 0} | options)(function)
+    options.setdefault("num_cpus", 0)
+    return ray.remote(max_calls=1, max_retries=0, **options)(function)
 
 
 def nothing() -> None:

@@ -1,8 +1,11 @@
 """Data that the actors read for themselves, on a cluster that the run has joined."""
 
 import pytest
+import torch
 
 import distopt
+from distopt.data import load_data
+from distopt.driver.samples import take_samples
 from tests.driver.hazards import Files
 from tests.helpers import TRAIN, VAL, fit
 
@@ -33,6 +36,20 @@ def test_a_search_refuses_a_missing_file_before_any_trial(tmp_path):
     data = Files(*TRAIN, lambda *_: (tmp_path / "absent.png").read_bytes())
     with pytest.raises(distopt.InputError, match=r"training data cannot be read.*absent\.png"):
         distopt.search(data=data, val=VAL, actors=1, evaluations=2, out=False, progress=False)
+
+
+def test_an_unlabelled_stream_is_compared_too():
+    class Stream(torch.utils.data.IterableDataset):
+        inputs = TRAIN[0].clone()
+
+        def __iter__(self):
+            return (row + torch.rand(()) for row in self.inputs)
+
+    sample = take_samples(load_data(Stream(), VAL[0], labelled=False))[0]
+    sample.verify()
+    Stream.inputs[100] += 1
+    with pytest.raises(distopt.InputError, match="training data differs"):
+        sample.verify()
 
 
 def test_other_rounding_is_the_same_data():
