@@ -17,6 +17,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import torch
 from ray import cloudpickle
 
 from distopt.errors import InputError
@@ -29,6 +30,10 @@ class _Recorder(cloudpickle.Pickler):
     modules: set[str]
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, torch.jit.ScriptModule):  # It refuses pickle, and carries its own code.
+            file = io.BytesIO()
+            torch.jit.save(obj, file)
+            return torch.jit.load, (io.BytesIO(file.getvalue()),)
         reduced = super().reducer_override(obj)
         if isinstance(obj, ModuleType):
             self.modules.add(obj.__name__)
