@@ -56,7 +56,9 @@ class Prepared:
         search = Search(it.algorithm, NetworkCourse(task), it.population, it.seed, budget)
         problem, request = partial(NetworkProblem, task), request_for(it, task)
         exact, fingerprint = not task.fused, task.data.fingerprint
-        return Job(search, problem, request, exact, it.address, it.callbacks, fingerprint)
+        return Job(
+            search, problem, request, exact, it.address, it.callbacks, fingerprint, task.data
+        )
 
     def sizing_for(self, device: Kind) -> Sizing:
         """Only fused blocks grow: any other candidate costs a pass or a call of its own."""

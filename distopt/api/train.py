@@ -132,7 +132,7 @@ def _run(checked: Prepared, folder: RunFolder, sizing: Sizing | None) -> Result:
     with (
         Signals() as signals,
         Progress(checked.settings.progress, checked.task.objective.maximize) as progress,
-        sized(checked, progress.notice, sizing) as prepared,
+        sized(checked, progress.notice, sizing, signals.deliver) as prepared,
         RunLog(folder, plain_settings(prepared.settings)) as log,
     ):
         task = prepared.task

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from distopt.data.batch import map_inputs, parts
 from distopt.data.schema import Schema
 from distopt.data.source import Source
+from distopt.devices import total_memory
 from distopt.errors import InputError
 
 LABEL_NAMES = ("label", "labels", "target", "targets", "class", "y")
@@ -187,7 +187,7 @@ def from_stored_images(inputs: np.ndarray, labels: Any, **details: Any) -> Examp
 
 def check_fits(nbytes: int, path: object) -> None:
     """Refuse a file that must be read whole and would fill the memory."""
-    if nbytes > psutil.virtual_memory().total / 2:
+    if nbytes > total_memory() / 2:
         raise InputError(
             f"{path} needs {nbytes / 1e9:.1f} GB, more than half of this machine's memory. "
             "Pass large data as memory-mapped arrays or as a Dataset."

@@ -11,12 +11,12 @@ from itertools import compress
 from pathlib import Path
 
 import numpy as np
-import psutil
 from PIL import ExifTags, Image, ImageOps
 
 from distopt.data import source
 from distopt.data.examples import Examples, Request
 from distopt.data.lazy import lazily, probe_rows
+from distopt.devices import total_memory
 from distopt.errors import InputError
 
 # Pillow knows more formats, but opens some of them (EPS) by running them.
@@ -112,7 +112,7 @@ def _target_shape(headers: np.ndarray, request: Request) -> tuple[int, ...]:
             f"Image files cannot be brought to the shape {shape}. It must be (channels, height, "
             "width), with 1, 3 or 4 channels."
         )
-    if (need := 4 * _BATCH * math.prod(shape)) > psutil.virtual_memory().total:
+    if (need := 4 * _BATCH * math.prod(shape)) > total_memory():
         raise InputError(
             f"image_shape={shape} is too large: a batch of {_BATCH} such images needs "
             f"{need // 10**9:,} GB, more than this machine's memory."

@@ -1,6 +1,5 @@
 """`compare`: algorithms over seeds on one budget, in a folder that can be resumed and extended."""
 
-import os
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,6 +10,7 @@ from typing import Any
 import safetensors.torch
 from torch import nn
 
+from distopt import devices
 from distopt.api.device import sized
 from distopt.api.prepare import prepare
 from distopt.api.settings import Settings
@@ -144,7 +144,7 @@ class _Runner:
     common: Settings
     total: int
     lanes: int = 1
-    hardware: str = field(default_factory=lambda: f"{os.cpu_count()} cores, without Ray")
+    hardware: str = field(default_factory=lambda: f"{devices.cores()} cores, without Ray")
     begun: int = 0
 
     def run(self, entry: Entry, seed: int, callbacks: list[Callable[..., Any]]) -> None:

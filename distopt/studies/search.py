@@ -223,7 +223,7 @@ class _Study(Hooks):
         course = TrialCourse(len(self.space.parameters), it.maximize)
         rules = Search(it.algorithm, course, it.population, it.seed, it.budget(it.maximize))
         problem: Any = partial(Bench, bench)  # it scores no rows: the driver hands it trials
-        return Job(rules, problem, request, False, it.address, it.callbacks)
+        return Job(rules, problem, request, False, it.address, it.callbacks, data=data)
 
     def accepts(self, checkpoint: Checkpoint) -> bool:
         """Starting over costs only the missing trials: the others are looked up."""
