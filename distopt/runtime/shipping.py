@@ -34,6 +34,12 @@ class _Recorder(cloudpickle.Pickler):
             file = io.BytesIO()
             torch.jit.save(obj, file)
             return torch.jit.load, (io.BytesIO(file.getvalue()),)
+        if isinstance(obj, torch.Tensor) and not (obj.is_cpu or obj.is_meta):
+            return _arrived, (
+                obj.detach().cpu(),
+                type(obj) is torch.nn.Parameter,
+                obj.requires_grad,
+            )
         reduced = super().reducer_override(obj)
         if isinstance(obj, ModuleType):
             self.modules.add(obj.__name__)
@@ -44,6 +50,11 @@ class _Recorder(cloudpickle.Pickler):
         elif hasattr(type(obj), "cache_info"):  # A cached function pickles by name too.
             self.modules.add(obj.__module__)
         return reduced
+
+
+def _arrived(values: torch.Tensor, parameter: bool, requires_grad: bool) -> torch.Tensor:
+    """A tensor of the driver's GPU comes on the CPU: the actor may have another GPU, or none."""
+    return torch.nn.Parameter(values, requires_grad) if parameter else values
 
 
 class Shipper:
