@@ -182,11 +182,18 @@ def _sample(module: nn.Module, inputs: Tensor, count: int, rng: np.random.Genera
         channels, taps = module.in_channels, module.kernel_size
         picking = torch.eye(math.prod(taps), device=inputs.device).unflatten(1, taps)
         images = inputs.reshape(-1, *inputs.shape[-3:])
+        settings: Any = (
+            module.stride,
+            module.padding,
+            module.output_padding,
+            channels,
+            module.dilation,
+        )
         vectors = F.conv_transpose2d(
             images[: max(8, 4 * count // images[0, 0].numel())],
             picking.expand(channels, -1, -1, -1),
             None,
-            *(module.stride, module.padding, module.output_padding, channels, module.dilation),
+            *settings,
         ).movedim(1, 3)
     else:
         vectors = inputs.reshape(-1, 1, 1, inputs.shape[-1])

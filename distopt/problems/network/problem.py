@@ -257,8 +257,8 @@ class NetworkProblem:
         task, stop = self.task, self.place[0]
         batch = self.train.batch(task.seed, self.cursor, task.stops[stop].batch_size)
         if self.frames[stop].way is None:
-            way = find_way(task, self.tapes, self.block, batch)[0]
-            self.frames[stop] = replace(self.frames[stop], way=way)
+            found = find_way(task, self.tapes, self.block, batch)[0]
+            self.frames[stop] = replace(self.frames[stop], way=found)
         way = self.frames[stop].way if task.fused else "loop"
         bfloat16, replica = task.precision == "bfloat16", self.replica
         if way == "loop":
