@@ -29,6 +29,8 @@ CHUNK = 128
 """The examples in a pass that collects them."""
 DAMPING = 0.3
 """Added to each direction's variance, as a share of the mean, so that weak ones stay calm."""
+SPREAD = 3.0
+"""The factor by which the sizes of columns in one unit may differ from their median."""
 FAVOUR = 1.25
 """A direction's chance of being searched goes as this power of its variance."""
 
@@ -140,8 +142,7 @@ def whiten(
                 batch.slice(start, start + chunk).clone().call(network)
     x = torch.cat(samples).nan_to_num(0, 0, 0)
     mean = x.mean(0) if layer.bias else torch.zeros_like(x[0])
-    # A hidden input's size says how much it matters. The data's says only what its unit is.
-    sizes = magnitudes(x - mean) if layer.first else torch.ones_like(mean)
+    sizes = _units(x - mean) if layer.first else torch.ones_like(mean)
     x = (x - mean) / sizes
     variances, axes = _principal(x, rng)
     typical = float(x.square().mean()) or 1.0
@@ -161,11 +162,23 @@ def whiten(
 def magnitudes(columns: Tensor) -> Tensor:
     """The size of each centred column: its deviation, or for one that is rarely set, of its events.
 
-    A constant column has the size 1.
+    One that never varies here may do so elsewhere, so it is taken to be as large as any.
     """
     squares = columns.double().square()
     sizes = (squares.square().sum(0) / squares.sum(0) / 3).sqrt().float()
-    return torch.where(columns.amax(0) > columns.amin(0), sizes, 1.0)
+    sizes = torch.where(columns.amax(0) > columns.amin(0), sizes, 0)
+    return torch.where(sizes > 0, sizes, float(sizes.max()) or 1.0)
+
+
+def _units(columns: Tensor) -> Tensor:
+    """What brings each column near the usual size.
+
+    A hidden input's size says how much it matters, and so does a pixel's. But a column of the data
+    that is far from the others' size is in another unit.
+    """
+    sizes = magnitudes(columns)
+    sizes = sizes / sizes.median()
+    return sizes / sizes.clamp(1 / SPREAD, SPREAD)
 
 
 def _sample(module: nn.Module, inputs: Tensor, count: int, rng: np.random.Generator) -> Tensor:

@@ -51,17 +51,17 @@ def fit_to_units(
 
 def _changes(task: NetworkTask, replica: Replica, batch: Batch) -> Iterator[tuple[str, Change]]:
     searched = {id(replica.parameters[name]) for stop in task.stops for name in stop.layer.sizes}
-    calls: list[tuple[Any, Tensor, Tensor]] = []
+    calls: list[tuple[Any, Tensor, Tensor]] = []  # the first, and the last
 
     def watch(module: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> None:
-        calls.append((module, *inputs[:1], outputs))  # type: ignore[arg-type]
+        if inputs and not inputs[0].is_nested:
+            calls[1:] = [(module, inputs[0], outputs)]
 
     with ExitStack() as hooks:
         for module in replica.module.modules():
             if type(module) is nn.Linear and searched >= {id(p) for p in module.parameters()}:
                 hooks.enter_context(module.register_forward_hook(watch))
         outputs = batch.clone().call(replica.module)
-    calls = [call for call in calls if len(call) == 3 and not call[1].is_nested]
     if not calls or batch.size < 2:
         return
     first, inputs, _ = calls[0]
