@@ -1,6 +1,5 @@
 """The GPU's tests on the simulated device, which needs a process of its own."""
 
-import os
 import re
 import subprocess
 import sys
@@ -9,7 +8,6 @@ from pathlib import Path
 
 def test_the_gpus_tests_pass_on_the_simulated_device():
     command = [sys.executable, "-m", "pytest", "-q", "--simulated-gpu", "tests/gpu"]
-    root, variables = Path(__file__).parents[1], os.environ | {"TRITON_INTERPRET": "1"}
-    done = subprocess.run(command, cwd=root, env=variables, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 50

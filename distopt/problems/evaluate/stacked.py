@@ -6,10 +6,8 @@ without a rule here goes through `torch.vmap`.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property, partial, reduce
-from importlib import import_module
+from functools import reduce
 from typing import Any
 
 import torch
@@ -24,36 +22,13 @@ POINTWISE = frozenset(
 )
 POOLS = frozenset("max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d".split())
 SMALL_FILTERS = 1 << 13
-NARROW = 32
-"""On a GPU, convolutions of up to this many channels have a kernel of their own."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Stack:
     """A value that differs between candidates: `[n, *shape]`, or a tuple of such."""
 
     data: Any
-
-
-class Convolution(Stack):
-    """One that has not run yet, so that a pool which follows can join its kernel."""
-
-    def __init__(self, pooled: Callable[[int], Tensor]) -> None:
-        self.pooled = pooled
-
-    @cached_property
-    def data(self) -> Tensor:  # type: ignore[override]
-        return self.pooled(1)
-
-
-@cache
-def _kernels(device: torch.device) -> Any:
-    """The module of GPU kernels. They need Triton, a C compiler and a card that has TF32."""
-    with suppress(Exception):
-        if device.type == "cuda" and not torch.version.hip and torch.cuda.is_tf32_supported():
-            import_module("triton.runtime").driver.active.get_current_target()
-            return import_module("distopt.problems.evaluate.kernels")
-    return None
 
 
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -117,10 +92,6 @@ def _count(*values: Any) -> int:
     return next((len(value.data) for value in values if isinstance(value, Stack)), 0)
 
 
-def _pair(value: Any) -> tuple[int, int]:
-    return (value, value) if isinstance(value, int) else (value[0], value[-1])
-
-
 def _rank(value: Tensor | Stack) -> int:
     return value.data.ndim - 1 if isinstance(value, Stack) else value.ndim
 
@@ -136,15 +107,6 @@ def conv2d(
 ) -> Any:
     if _rank(input) != 4:
         return NotImplemented
-
-    if isinstance(weight, Stack) and groups == 1 and _pair(dilation) == (1, 1):
-        images, filters = input.data if isinstance(input, Stack) else input, weight.data
-        plain = not isinstance(padding, str) and images.dtype == filters.dtype == torch.float32
-        narrow = filters.shape[2] <= NARROW and filters.shape[3:].numel() > 1
-        if plain and narrow and (kernels := _kernels(images.device)):
-            offsets = None if bias is None else _each(bias, len(filters)).view(len(filters), -1)
-            arguments = images, filters, offsets, _pair(stride), _pair(padding)
-            return Convolution(partial(kernels.convolve, *arguments))
 
     def convolve(images: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
         images, weight = channels_last(images), channels_last(weight)
@@ -214,13 +176,14 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Any:
     """Maxima of strided views. On a CPU, torch's own pool also works out where each one was."""
-    size, step, pad, gap = map(_pair, (kernel_size, stride or kernel_size, padding, dilation))
-    if pad != (0, 0) or gap != (1, 1) or ceil_mode or return_indices or max(size) > 4:
-        return NotImplemented
-    if isinstance(input, Convolution) and size == step == (2, 2):
-        return Stack(input.pooled(2))
     data = input.data if isinstance(input, Stack) else input
-    if not data.is_cpu:
+    size, step, pad, gap = (
+        (v, v) if isinstance(v, int) else (v[0], v[-1])
+        for v in (kernel_size, stride or kernel_size, padding, dilation)
+    )
+    if not data.is_cpu or pad != (0, 0) or gap != (1, 1) or ceil_mode or return_indices:
+        return NotImplemented
+    if max(size) > 4:
         return NotImplemented
     for axis, window, every in zip((-2, -1), size, step, strict=True):
         data = reduce(torch.maximum, data.unfold(axis, window, every).unbind(-1))
