@@ -25,8 +25,8 @@ class Profile:
     """The fewest and the most examples in a block's batch."""
     scale: int
     """The most by which the population, and with it each block, grows to fill the device."""
-    settling: int
-    """The blocks over which steps keep their first size."""
+    head_start: int
+    """Visits to the last layer before any other, whose changes mean little through a random one."""
 
     # Tiles. These follow the device that does the work.
     activation_tile: int
@@ -45,7 +45,7 @@ PROFILES: dict[Kind, Profile] = {
         shared_cost=5e9,
         batches=(128, 2048),
         scale=1,
-        settling=50,
+        head_start=12,
         activation_tile=1 << 21,
         row_tile=1 << 17,
         chunk=128,
@@ -53,11 +53,11 @@ PROFILES: dict[Kind, Profile] = {
     "cuda": Profile(
         generation_cost=4e10,
         frame_cost=6e11,
-        candidate_cost=1e8,
+        candidate_cost=2e8,
         shared_cost=5e11,
         batches=(128, 8192),
         scale=8,
-        settling=50,
+        head_start=6,
         activation_tile=1 << 28,
         row_tile=1 << 25,
         chunk=8192,

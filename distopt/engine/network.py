@@ -26,8 +26,8 @@ LARGEST_ZOOM = 16.0
 LEAST_CALM = 1 / 32
 SHARED_PASS = 4
 """What the pass that all candidates share costs, as a multiple of its arithmetic."""
-SETTLING = 200
-"""The generations of a whole vector over which steps keep their first size."""
+SETTLING = {True: 200, False: 50}
+"""The generations of a whole vector, or the blocks, over which steps keep their first size."""
 
 
 class NetworkCourse:
@@ -152,7 +152,7 @@ class NetworkCourse:
         at = memory["again"]
         fresh = at is None
         if fresh:
-            at = next_stop(self.stops, memory["visits"], memory["work"])
+            at = next_stop(self.stops, memory["visits"], memory["work"], self.profile.head_start)
         memory["stop"] = at
         stop, visit = self.stops[at], memory["visits"][at]
         if self._frame_is_stale(at):
@@ -195,9 +195,8 @@ class NetworkCourse:
 
     def _cooling(self, pop: Population, algorithm: Algorithm) -> float:
         """Schedules follow the work done, not the budget, so a longer run extends a shorter one."""
-        blocks = sum(self.memory["visits"])
-        time = pop.generation / SETTLING if self.whole else blocks / self.profile.settling
-        return float((1 + time) ** -algorithm.decay)
+        time = pop.generation if self.whole else sum(self.memory["visits"])
+        return float((1 + time / SETTLING[self.whole]) ** -algorithm.decay)
 
     def _share(self, pop: Population, algorithm: Algorithm) -> float:
         if self.whole:

@@ -30,8 +30,6 @@ HEAD_BLOCKS = 4
 """The last layer's inputs cost more than its candidates, so they serve this many blocks."""
 HIDDEN_INHERIT = 0.6
 """A hidden layer's change also unsettles the layers after it, so less of it is kept."""
-HEAD_START = 12
-"""Visits to the last layer before any other, whose changes mean little through a random one."""
 
 
 @dataclass(frozen=True)
@@ -85,10 +83,10 @@ def plan_stops(
     return stops
 
 
-def next_stop(stops: list[Stop], visits: list[int], work: list[float]) -> int:
+def next_stop(stops: list[Stop], visits: list[int], work: list[float], head_start: int) -> int:
     """The layer that is furthest behind its share of the work. Later layers win ties."""
     heads = [at for at, stop in enumerate(stops) if stop.layer.head]
-    if heads and sum(visits) < HEAD_START:
+    if heads and sum(visits) < head_start:
         return max(heads, key=lambda at: stops[at].layer.size)
     return min(reversed(range(len(stops))), key=lambda at: work[at] / stops[at].share)
 
