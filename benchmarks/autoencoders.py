@@ -11,8 +11,8 @@ from distopt.data import load_data
 from distopt.runtime.session import open_cluster
 
 
-def dense(width):
-    layers = nn.Linear(784, width), nn.ReLU(), nn.Linear(width, 784)
+def dense(width, *last):
+    layers = nn.Linear(784, width), nn.ReLU(), nn.Linear(width, 784), *last
     return nn.Sequential(nn.Flatten(), *layers, nn.Unflatten(1, (1, 28, 28)))
 
 
@@ -25,6 +25,7 @@ def convolutional():
 MODELS = {
     "convolutional": convolutional,
     "784-32-784": lambda: dense(32),
+    "784-64-784-sigmoid": lambda: dense(64, nn.Sigmoid()),
     "784-128-784": lambda: dense(128),
 }
 

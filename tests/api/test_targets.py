@@ -214,7 +214,7 @@ def test_a_softmax_is_not_applied_twice(tmp_path):
 
 class Masked(nn.Linear):
     def forward(self, x):
-        return super().forward(x).masked_fill(torch.tensor([False, False, True]), -torch.inf)
+        return super().forward(x).masked_fill(torch.arange(3, device=x.device) == 2, -torch.inf)
 
 
 def test_a_masked_logit_trains():

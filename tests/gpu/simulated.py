@@ -119,6 +119,7 @@ def register():
     _setup_privateuseone_for_python_backend(NAME, card)
     library, fallback = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend([library, fallback])
+    torch.nn.Module.to = _keeping_ties(torch.nn.Module.to)
     deepcopy = Tensor.__deepcopy__  # it would ask the device's allocator, which does not exist
     Tensor.__deepcopy__ = lambda it, memo: it.clone() if _is_ours(it) else deepcopy(it, memo)
     own = {"copy_": _copy, "resize_": _resize}
@@ -153,6 +154,21 @@ def reach_actors(then=""):
     sources |= {"distopt.devices": (path, text), NAME: (__file__, Path(__file__).read_bytes())}
     shipping._own_sources = lambda: sources
     shipping._own_sources.__wrapped_by_tests__ = own_sources
+
+
+def _keeping_ties(to):
+    """To any device but its own kinds, torch moves each use of a tied weight separately."""
+
+    def move(module, *args, **kwargs):
+        first = {p: name for name, p in module.named_parameters()}
+        uses = {name: first[p] for name, p in module.named_parameters(remove_duplicate=False)}
+        to(module, *args, **kwargs)
+        for name in (name for name in uses if uses[name] != name):
+            owner, _, own = name.rpartition(".")
+            setattr(module.get_submodule(owner), own, module.get_parameter(uses[name]))
+        return module
+
+    return move
 
 
 def _is_ours(value):
