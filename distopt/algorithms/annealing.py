@@ -25,7 +25,7 @@ class Annealing(Algorithm):
         "blocks": {"cooling": 0.9, "period": 2, "warmth": 0.05}
         | {"step": 0.1, "stint": 4, "blend": 1.0, "inherit": 13.0},
     }
-    scaling = {"inherit": 0.67}
+    scaling = {"inherit": 0.67, "stint": -0.33}
 
     temperature: float | None = Field(None, gt=0)
     """T0, in the loss's units. By default it is measured, with `warmth`."""

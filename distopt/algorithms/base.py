@@ -60,7 +60,8 @@ class Algorithm(Options):
     scaling: ClassVar[dict[str, float]] = {}
     """Where the population and its blocks grow to fill a GPU, these defaults grow as such powers
     of that factor. A mean of more agents is less noisy, so more of it can be inherited; a pull
-    toward one leader is as noisy as ever, so it must then be weaker."""
+    toward one leader is as noisy as ever, so it must then be weaker. And a batch's own noise
+    then dominates, so a long stint on one batch is better cut short."""
 
     step: float = Field(0.1, gt=0, le=100)
     """The first size of random steps: a share of a function's half-range; with `layers=all`, of
@@ -130,9 +131,9 @@ class Algorithm(Options):
                 defaults.pop(name, None)
             defaults |= vars(base).get("tuned", {}).get(terrain, {})
         for name, power in self.scaling.items() if scale > 1 else ():
-            defaults[name] = (
-                defaults.get(name, type(self).model_fields[name].default) * scale**power
-            )
+            usual = defaults.get(name, type(self).model_fields[name].default)
+            grown = usual * scale**power
+            defaults[name] = round(grown) if isinstance(usual, int) else grown
         return type(self)(
             **defaults | {name: getattr(self, name) for name in self.model_fields_set}
         )
