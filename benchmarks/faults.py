@@ -15,11 +15,11 @@ from unittest import mock
 import record
 
 import distopt
-from distopt.driver.loop import Driver
+from distopt.engine.driver import Driver
 from distopt.runtime.session import open_cluster
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.driver.watch import watching
+from tests.engine.watch import watching
 from tests.helpers import same_weights, trace
 
 ROLES = ("first actor", "second actor", "coordinator")

@@ -15,7 +15,7 @@ from scipy import stats
 
 import distopt
 from distopt.data import load_data
-from distopt.studies.cnn import CNNTrial, cnn_space
+from distopt.tune.cnn import CNNTrial, cnn_space
 
 FAILED = 10.0  # the loss that a diverged trial counts as
 

@@ -19,7 +19,7 @@ from distopt.models import build_model
 from distopt.runtime.session import open_cluster
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.driver.watch import saving_every, watching
+from tests.engine.watch import saving_every, watching
 from tests.hosts.harness import hostctl, run_on_hosts
 
 ROW_BYTES = 4 * 11_274

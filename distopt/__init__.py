@@ -13,14 +13,14 @@ _HOMES = {
     "AdaptiveWolf Bat AdaptiveBat Firefly Tabu DE Random Gradient PBT Memetic",
     "algorithms.base": "Turn",
     "models.rbm": "RBM",
-    "studies.compare": "compare",
-    "studies.search": "search",
-    "studies.space": "Float Int Choice",
+    "comparison.compare": "compare",
+    "tune.search": "search",
+    "tune.space": "Float Int Choice",
     "errors": "DistoptError InputError RunError",
     "population.handle": "Population",
     "population.rows": "Rows",
-    "problems.objectives": "CostMatrix",
-    "refine.settings": "Refiner",
+    "objectives.losses": "CostMatrix",
+    "training.settings": "Refiner",
     "report": "Report",
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names.split()}
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from distopt.api.saved import load as load
     from distopt.api.train import fit as fit
     from distopt.api.train import resume as resume
-    from distopt.refine.settings import Refiner as Refiner
+    from distopt.training.settings import Refiner as Refiner
 
 
 def __getattr__(name: str) -> Any:

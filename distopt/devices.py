@@ -21,7 +21,7 @@ _FAILURES = ("CUBLAS_STATUS_EXECUTION_FAILED", "CUDNN_STATUS_EXECUTION_FAILED")
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     """A GPU, as a process that tried it found it. Memory is in bytes."""
 
     name: str = ""
@@ -59,18 +59,18 @@ def free_memory(device: torch.device) -> int:
     return min([psutil.virtual_memory().available, *(left for _, left in cgroups.memory_limits())])
 
 
-def check_gpu() -> Card:
+def check_gpu() -> GpuInfo:
     """Run a small product on this process's GPU, and compare it with the CPU's."""
     matrix = torch.arange(64.0).view(8, 8)
     try:
         with warnings.catch_warnings(action="ignore"):  # the error says the same
             there = matrix.to(GPU)
             if not torch.equal((there @ there + 1).cpu(), matrix @ matrix + 1):
-                return Card(fault="it computes a wrong product")
+                return GpuInfo(fault="it computes a wrong product")
             free, total = gpu().mem_get_info()
-            return Card(gpu().get_device_name(), total, free)
+            return GpuInfo(gpu().get_device_name(), total, free)
     except (RuntimeError, AssertionError) as error:
-        return Card(fault=first_line(error))
+        return GpuInfo(fault=first_line(error))
 
 
 def is_gpu_failure(error: BaseException) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from distopt.population.streams import generator
+from distopt.population.rng import generator
 
 
 @dataclass(frozen=True)

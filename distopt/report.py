@@ -61,7 +61,7 @@ class Report:
 
 
 @dataclass
-class Portrait:
+class Summaries:
     """Occasional arrays for TensorBoard."""
 
     histograms: dict[str, np.ndarray] = field(default_factory=dict)

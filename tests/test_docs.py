@@ -7,9 +7,9 @@ import pytest
 
 from distopt.api.settings import Settings
 from distopt.cli.reference import describe
-from distopt.problems.objectives import NAMES
-from distopt.refine.optimizers import RECIPES
-from distopt.refine.settings import Refiner
+from distopt.objectives.losses import NAMES
+from distopt.training.optimizers import RECIPES
+from distopt.training.settings import Refiner
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from distopt.algorithms import ALGORITHMS
-from distopt.problems.network.problem import NetworkProblem
+from distopt.blocks.problem import NetworkProblem
 from distopt.report import Report
 from speed import ours
 from speed.harness import Figures, cores, isolated, merge, table

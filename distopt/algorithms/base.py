@@ -8,11 +8,11 @@ import numpy as np
 from pydantic import Field
 
 from distopt.options import Options
+from distopt.population.commands import Borrow
 from distopt.population.handle import Population
-from distopt.population.orders import Borrow
-from distopt.population.streams import NoiseKind
+from distopt.population.rng import NoiseKind
 
-Terrain = Literal["function", "whole", "blocks"]
+SearchMode = Literal["function", "whole", "blocks"]
 """What is searched: a plain function, a network's whole weight vector, or a block of it."""
 
 
@@ -51,8 +51,8 @@ class Algorithm(Options):
     """For a rule that itself uses gradients: its optimiser. `hand_over` then says when."""
     refines_all: ClassVar[bool] = False
     """Whether that optimiser trains every layer, whichever are searched."""
-    populations: ClassVar[dict[Terrain, int]] = {"function": 32, "whole": 64, "blocks": 128}
-    tuned: ClassVar[dict[Terrain, dict[str, Any]]] = {
+    populations: ClassVar[dict[SearchMode, int]] = {"function": 32, "whole": 64, "blocks": 128}
+    tuned: ClassVar[dict[SearchMode, dict[str, Any]]] = {
         "whole": {"mirror": True, "step": 0.3, "blend": 0.5},
         "blocks": {"mirror": True, "step": 0.2, "blend": 0.5},
     }
@@ -123,7 +123,7 @@ class Algorithm(Options):
         """
         return None
 
-    def on(self, terrain: Terrain, scale: int = 1) -> Self:
+    def on(self, terrain: SearchMode, scale: int = 1) -> Self:
         """These settings, with the terrain's defaults for those that the user left alone."""
         defaults: dict[str, Any] = {}
         for base in reversed(type(self).__mro__):

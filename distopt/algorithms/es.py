@@ -8,8 +8,8 @@ from torch import Tensor
 
 from distopt.algorithms.base import Algorithm
 from distopt.algorithms.operators import around
+from distopt.population.commands import Borrow
 from distopt.population.handle import Population
-from distopt.population.orders import Borrow
 from distopt.population.rows import Rows
 
 

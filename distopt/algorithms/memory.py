@@ -3,8 +3,8 @@
 import numpy as np
 
 from distopt.algorithms.base import Algorithm
+from distopt.population.commands import Borrow
 from distopt.population.handle import Population
-from distopt.population.orders import Borrow
 
 
 class Led(Algorithm):

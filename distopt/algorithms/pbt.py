@@ -10,7 +10,7 @@ from distopt.algorithms.base import Algorithm
 from distopt.names import unknown
 from distopt.population.handle import Population
 from distopt.population.rows import Rows
-from distopt.refine.optimizers import FIRST_ORDER
+from distopt.training.optimizers import FIRST_ORDER
 
 ROUND = 50
 """Gradient steps in a round, unless `refiner.steps` is given."""

@@ -9,8 +9,8 @@ from pydantic import Field, model_validator
 
 from distopt.algorithms.operators import around, ranks
 from distopt.algorithms.swarm import Swarm
+from distopt.population.commands import Borrow
 from distopt.population.handle import Population
-from distopt.population.orders import Borrow
 
 
 class PSO(Swarm):

@@ -12,8 +12,8 @@ from distopt.data import DATA_NAMES
 from distopt.errors import InputError
 from distopt.names import is_reference
 from distopt.options import Options
-from distopt.problems.network.task import NetworkTask
-from distopt.refine.settings import Refiner
+from distopt.training.settings import Refiner
+from distopt.training.task import NetworkTask
 
 OBJECT = "python object"
 """The key of what stands in for a value that only Python can give."""

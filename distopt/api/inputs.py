@@ -19,8 +19,8 @@ from distopt.models import build_model, load_weights
 from distopt.models.history import held_out_of
 from distopt.models.rbm import RBM
 from distopt.names import is_reference
-from distopt.problems.objectives import Objective, resolve_objective
-from distopt.refine.optimizers import CONTRASTIVE
+from distopt.objectives.losses import Objective, resolve_objective
+from distopt.training.optimizers import CONTRASTIVE
 
 _BASE_RATE_EXAMPLES = 2048
 

@@ -11,22 +11,22 @@ import numpy as np
 import torch
 
 from distopt.api.settings import SearchSettings
-from distopt.driver.hooks import Hooks
-from distopt.driver.job import Job
-from distopt.driver.loop import Driver
-from distopt.driver.signals import Signals
-from distopt.driver.snapshot import AnyTeam
 from distopt.engine.coordinator import Search
-from distopt.engine.course import FunctionCourse
+from distopt.engine.driver import Driver
+from distopt.engine.hooks import Hooks
+from distopt.engine.job import Job
+from distopt.engine.schedule import FunctionSchedule
+from distopt.engine.snapshot import Executor
 from distopt.errors import InputError
-from distopt.population.crew import Seat
-from distopt.problems.function import Box, FunctionProblem, Point
+from distopt.objectives.function import Box, FunctionProblem, Point
+from distopt.population.workers import WorkerContext
 from distopt.runs.folder import RunFolder
 from distopt.runs.history import History
 from distopt.runs.log import RunLog
 from distopt.runs.progress import Progress
 from distopt.runtime.local import check_memory
-from distopt.runtime.placement import Request
+from distopt.runtime.placement import ResourceRequest
+from distopt.runtime.signals import Signals
 
 DEFAULT_EVALUATIONS = 20_000
 
@@ -88,7 +88,7 @@ class _BestSoFar(Hooks):
     point: Point | None = None
     begun = False
 
-    def on_progress(self, team: AnyTeam, workers: int) -> None:
+    def on_progress(self, team: Executor, workers: int) -> None:
         if not self.begun and (warning := team.call_worker(0, "call_problem", "warning")):
             warnings.warn(warning, stacklevel=1)
         self.begun = True
@@ -111,7 +111,7 @@ def function_job(f: Callable[[Any], Any], bounds: Any, given: dict[str, Any]) ->
         raise InputError(f"minimize needs a function, not {f!r:.60}.")
     low, high = _edges(bounds)
     size, exact = settings.size(algorithm.populations["function"]), settings.evaluator == "loop"
-    request = Request(
+    request = ResourceRequest(
         actors=settings.actors,
         population=size,
         device="cpu",
@@ -121,12 +121,14 @@ def function_job(f: Callable[[Any], Any], bounds: Any, given: dict[str, Any]) ->
     )
     if settings.actors == 0:
         check_memory(request, "cpu")
-    search = Search(algorithm, FunctionCourse(len(low)), size, settings.seed, settings.budget())
+    search = Search(algorithm, FunctionSchedule(len(low)), size, settings.seed, settings.budget())
     problem = partial(_problem, f, Box(low, high), exact)
     return Job(search, problem, request, exact, settings.address, settings.callbacks)
 
 
-def _problem(f: Callable[[Any], Any], box: Box, exact: bool, seat: Seat) -> FunctionProblem:
+def _problem(
+    f: Callable[[Any], Any], box: Box, exact: bool, seat: WorkerContext
+) -> FunctionProblem:
     return FunctionProblem(f, box, one_by_one=exact)
 
 

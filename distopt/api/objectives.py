@@ -11,9 +11,9 @@ from torch import Tensor
 from distopt.api.settings import Settings
 from distopt.data import Batch, Data, Schema
 from distopt.errors import InputError
-from distopt.problems.measures import are_probabilities
-from distopt.problems.objectives import Objective, resolve_objective
-from distopt.refine.settings import Refiner
+from distopt.objectives.losses import Objective, resolve_objective
+from distopt.objectives.measures import are_probabilities
+from distopt.training.settings import Refiner
 
 LOSSES = {"classification": "cross-entropy", "regression": "squared-error", "unlabelled": "mean"}
 Check = Callable[[Any], Objective]

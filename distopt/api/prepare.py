@@ -7,30 +7,30 @@ from typing import Any
 
 import torch
 
-from distopt.algorithms.base import Terrain
+from distopt.algorithms.base import SearchMode
 from distopt.api.inputs import load_model_and_data, trial_outputs
 from distopt.api.objectives import choose_objectives
 from distopt.api.resources import request_for
 from distopt.api.settings import DEFAULT_SECONDS, LIMITS, Settings
+from distopt.blocks.basis import BlockShape, LayerBasis, spreads
+from distopt.blocks.calibrate import loop_notice
+from distopt.blocks.layers import Layer, joined, survey
+from distopt.blocks.plan import LayerPlan, plan_stops
+from distopt.blocks.problem import NetworkProblem
+from distopt.blocks.schedule import NetworkSchedule
 from distopt.data import Batch, Schema
 from distopt.data.seeding import Generators
-from distopt.driver.job import Job
 from distopt.engine.coordinator import Search
-from distopt.engine.network import NetworkCourse
+from distopt.engine.job import Job
 from distopt.errors import InputError
-from distopt.problems.evaluate.check import fastest_way
-from distopt.problems.evaluate.fused import Tapes
-from distopt.problems.evaluate.loop import Precision
-from distopt.problems.network.calibrate import loop_notice
-from distopt.problems.network.frames import Cut, Frame, spreads
-from distopt.problems.network.habits import observe, refuse_weights_in_loss
-from distopt.problems.network.itinerary import Stop, plan_stops
-from distopt.problems.network.layers import Layer, joined, survey
-from distopt.problems.network.problem import NetworkProblem
-from distopt.problems.network.replica import Replica, untrained_norms
-from distopt.problems.network.task import NetworkTask
+from distopt.evaluator.check import fastest_mode
+from distopt.evaluator.fused import Traces
+from distopt.evaluator.loop import Precision
 from distopt.profiles import PROFILES, Kind, Sizing
-from distopt.refine.settings import Refiner
+from distopt.training.habits import observe, refuse_weights_in_loss
+from distopt.training.replica import Replica, untrained_norms
+from distopt.training.settings import Refiner
+from distopt.training.task import NetworkTask
 
 PLAIN_BATCH = 256
 """Examples in a batch where each candidate costs a whole forward pass."""
@@ -53,7 +53,7 @@ class Prepared:
         it, task = self.settings, self.task
         assert it.population
         budget = it.budget(task.objective.maximize)
-        search = Search(it.algorithm, NetworkCourse(task), it.population, it.seed, budget)
+        search = Search(it.algorithm, NetworkSchedule(task), it.population, it.seed, budget)
         problem, request = partial(NetworkProblem, task), request_for(it, task)
         exact, fingerprint = not task.fused, task.data.fingerprint
         return Job(
@@ -104,7 +104,7 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
     objectives = choose_objectives(settings, refiner, data, outputs, batch)
 
     layers = settings.layers or settings.algorithm.layers
-    terrain: Terrain = "whole" if layers == "all" else "blocks"
+    terrain: SearchMode = "whole" if layers == "all" else "blocks"
     algorithm = settings.algorithm.on(terrain)
     if algorithm.link_share() is not None and layers != "all":
         raise InputError(f"{algorithm.title()} switches links off, which needs layers=all.")
@@ -124,8 +124,8 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
     targets = max(1, batch.targets[0].numel())
     stops = plan_stops(chosen, network.forward_cost, targets, size, Sizing())
     if terrain == "whole":
-        cut = Cut(everything.size)
-        stops = [Stop(everything, cut, network.forward_cost, network.widest, size or 0)]
+        cut = BlockShape(everything.size)
+        stops = [LayerPlan(everything, cut, network.forward_cost, network.widest, size or 0)]
 
     task = NetworkTask(
         module=module,
@@ -174,6 +174,6 @@ def _precision(settings: Settings, device: Kind) -> Precision:
 
 def _unfusable(replica: Replica, layer: Layer, batch: Batch) -> str:
     """Why the fused evaluator cannot take the searched weights, if it cannot."""
-    frame = Frame(1.0, spreads=spreads(layer, replica.parameters))
-    block = frame.block(layer, Cut(layer.size), 0, 0, torch.device("cpu"))
-    return fastest_way(Tapes(replica.module, replica.parameters), block, batch)[1]
+    frame = LayerBasis(1.0, spreads=spreads(layer, replica.parameters))
+    block = frame.block(layer, BlockShape(layer.size), 0, 0, torch.device("cpu"))
+    return fastest_mode(Traces(replica.module, replica.parameters), block, batch)[1]

@@ -4,10 +4,10 @@ import math
 from statistics import harmonic_mean
 
 from distopt.api.settings import Settings
-from distopt.problems.evaluate.fused import power_of_two
-from distopt.problems.network.task import NetworkTask
+from distopt.evaluator.fused import power_of_two
 from distopt.profiles import PROFILES
-from distopt.runtime.placement import Request
+from distopt.runtime.placement import ResourceRequest
+from distopt.training.task import NetworkTask
 
 ACTOR_COST = 1e8
 """What each actor's messages add to a generation, in floating-point operations."""
@@ -19,12 +19,12 @@ ALIVE = 2.0
 """The activations that are alive at once, as a multiple of the largest."""
 
 
-def request_for(settings: Settings, task: NetworkTask) -> Request:
+def request_for(settings: Settings, task: NetworkTask) -> ResourceRequest:
     assert settings.population
     widest = max(stop.cut.width for stop in task.stops) * (1 if task.link_share is None else 2)
     weights = sum(p.numel() * p.element_size() for p in task.module.parameters())
     data = task.data
-    return Request(
+    return ResourceRequest(
         actors=settings.actors,
         population=settings.population,
         device=settings.device,

@@ -13,10 +13,10 @@ from distopt.errors import InputError
 from distopt.models import build_model
 from distopt.models.history import remember_held_out
 from distopt.models.state import load_tensor_state
-from distopt.problems.measures import probabilities
-from distopt.problems.network import figures
-from distopt.problems.objectives import class_report, resolve_objective
+from distopt.objectives.losses import class_report, resolve_objective
+from distopt.objectives.measures import probabilities
 from distopt.runs.folder import RunFolder
+from distopt.training import metrics as figures
 
 Location = str | os.PathLike[str]
 

@@ -9,9 +9,9 @@ from pydantic import Field, field_validator
 from distopt.algorithms import Algorithm, make_algorithm
 from distopt.engine.budget import Budget
 from distopt.errors import InputError
+from distopt.evaluator.loop import Precision
 from distopt.options import Options
-from distopt.problems.evaluate.loop import Precision
-from distopt.refine.settings import Refiner
+from distopt.training.settings import Refiner
 
 DEFAULT_SECONDS = 20.0
 LIMITS = ("generations", "evaluations", "examples", "seconds", "target", "patience")

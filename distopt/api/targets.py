@@ -15,9 +15,9 @@ from distopt.data.labels import could_be_classes, encode, is_one_hot, strays
 from distopt.data.load import RawData
 from distopt.data.schema import IGNORED, Axis, Scores
 from distopt.errors import InputError
-from distopt.problems import measures
-from distopt.problems.objectives import Objective
-from distopt.problems.probes import scores_classes, seeks_values
+from distopt.objectives import measures
+from distopt.objectives.losses import Objective
+from distopt.objectives.probes import scores_classes, seeks_values
 
 PROBE = 16
 """Examples on which a model and a loss are tried."""

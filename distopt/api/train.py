@@ -13,8 +13,7 @@ from distopt.api.result import Result
 from distopt.api.settings import HARDWARE, LIMITS, Settings
 from distopt.data import Schema
 from distopt.data.schema import HeldOut
-from distopt.driver.loop import Driver, Ending
-from distopt.driver.signals import Signals
+from distopt.engine.driver import Driver, RunOutcome
 from distopt.errors import InputError
 from distopt.models.history import remember_held_out
 from distopt.models.state import load_tensor_state
@@ -24,6 +23,7 @@ from distopt.runs.folder import RunFolder
 from distopt.runs.history import History
 from distopt.runs.log import RunLog
 from distopt.runs.progress import Progress
+from distopt.runtime.signals import Signals
 
 _CHANGEABLE = {*LIMITS, *HARDWARE, "population", "data", "val", "test"}
 
@@ -153,7 +153,7 @@ def _run(checked: Prepared, folder: RunFolder, sizing: Sizing | None) -> Result:
     return result
 
 
-def _result(prepared: Prepared, ending: Ending, history: History, folder: RunFolder) -> Result:
+def _result(prepared: Prepared, ending: RunOutcome, history: History, folder: RunFolder) -> Result:
     state, val, test = ending.outcome
     model = prepared.task.module
     load_tensor_state(model, state)

@@ -6,9 +6,9 @@ from typing import Any
 from distopt.api.settings import Settings
 from distopt.cli.text import table
 from distopt.cli.words import read_words
-from distopt.studies import compare as comparing
-from distopt.studies.page import PAGE
-from distopt.studies.tables import summary_table
+from distopt.comparison import compare as comparing
+from distopt.comparison.page import PAGE
+from distopt.comparison.tables import summary_table
 
 
 def compare(words: list[str]) -> tuple[Any, str]:

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 from distopt import devices
 from distopt.api.prepare import Prepared, prepare
 from distopt.api.settings import Settings
+from distopt.blocks.selftest import SelfTest
 from distopt.cli.text import table
 from distopt.cli.words import read_words
 from distopt.errors import InputError
-from distopt.population.crew import Seat
-from distopt.problems.network.selftest import SelfTest
+from distopt.population.workers import WorkerContext
 from distopt.profiles import Kind
-from distopt.runtime.local import LocalTeam, check_memory, local_device, local_seat
-from distopt.runtime.placement import Node, Request, host_bytes, plan, show_bytes
+from distopt.runtime.local import LocalExecutor, check_memory, local_context, local_device
+from distopt.runtime.placement import Node, ResourceRequest, host_bytes, plan, show_bytes
 from distopt.runtime.session import open_cluster
 
 if TYPE_CHECKING:
@@ -62,9 +62,9 @@ def _without_ray(prepared: Prepared, test: bool) -> dict[str, Any]:
     values = examine([node], {node.id: here}, here["versions"], prepared.job.request)
     tests = []
     if test and not shortages:
-        seats = [local_seat(prepared.job.request)]
-        with LocalTeam(seats, _cargo(prepared), SelfTest, id) as team:  # type: ignore[arg-type]
-            tests = _verdicts(team, seats)
+        placements = [local_context(prepared.job.request)]
+        with LocalExecutor(placements, _cargo(prepared), SelfTest, id) as team:  # type: ignore[arg-type]
+            tests = _verdicts(team, placements)
     return values | {
         "cluster": "This machine, without Ray",
         "fits": not shortages,
@@ -74,9 +74,11 @@ def _without_ray(prepared: Prepared, test: bool) -> dict[str, Any]:
 
 
 def _on_cluster(prepared: Prepared, cluster: "Cluster", test: bool) -> dict[str, Any]:
-    from distopt.runtime.team import Team
+    from distopt.runtime.executor import RayExecutor
 
-    cluster.uses_gpus(Request(device="cuda"), lambda _: None)  # whatever the run wants of them
+    cluster.uses_gpus(
+        ResourceRequest(device="cuda"), lambda _: None
+    )  # whatever the run wants of them
     device: Kind = "cuda" if cluster.uses_gpus(prepared.job.request, lambda _: None) else "cpu"
     prepared = prepared.with_sizing(prepared.sizing_for(device))
     nodes, request = cluster.nodes(), prepared.job.request
@@ -89,9 +91,11 @@ def _on_cluster(prepared: Prepared, cluster: "Cluster", test: bool) -> dict[str,
     tests = []
     if test and values["fits"]:
         count = int(sum(it.free_gpus if device == "cuda" else it.free_cpus >= 1 for it in nodes))
-        everywhere = cluster.place(Request(count, count, device, hide_gpus=True), lenient=True)
-        with Team(cluster, everywhere, _cargo(prepared), SelfTest, id) as team:  # type: ignore[arg-type]
-            tests = _verdicts(team, everywhere.seats)
+        everywhere = cluster.place(
+            ResourceRequest(count, count, device, hide_gpus=True), lenient=True
+        )
+        with RayExecutor(cluster, everywhere, _cargo(prepared), SelfTest, id) as team:  # type: ignore[arg-type]
+            tests = _verdicts(team, everywhere.placements)
     title = "A private local Ray" if cluster.private else f"Ray at {cluster.address}"
     title += ", which may add nodes" if cluster.autoscaling else ""
     return values | {"cluster": title, "tests": tests}
@@ -101,10 +105,10 @@ def _cargo(prepared: Prepared) -> tuple[Any, int]:
     return prepared.task, prepared.job.request.population
 
 
-def _verdicts(team: Any, seats: Sequence[Seat]) -> list[dict[str, Any]]:
+def _verdicts(team: Any, placements: Sequence[WorkerContext]) -> list[dict[str, Any]]:
     return [
-        {"host": process.host, **asdict(team.call_worker(seat.index, "verdict"))}
-        for seat, process in zip(seats, team.pids.workers, strict=True)
+        {"host": process.host, **asdict(team.call_worker(seat.rank, "verdict"))}
+        for seat, process in zip(placements, team.pids.workers, strict=True)
     ]
 
 
@@ -112,7 +116,7 @@ def examine(
     nodes: list[Node],
     described: dict[str, Description | None],
     versions: dict[str, str | None],
-    request: Request,
+    request: ResourceRequest,
 ) -> dict[str, Any]:
     """The findings as JSON values. Memory is in bytes. `versions` are the driver's."""
     problems, answering = [], []
@@ -145,35 +149,35 @@ def _mismatches(node: Node, found: dict[str, Any], versions: dict[str, Any]) -> 
     ]
 
 
-def _place(nodes: list[Node], request: Request) -> list[dict[str, Any]]:
+def _place(nodes: list[Node], request: ResourceRequest) -> list[dict[str, Any]]:
     """For each node that gets actors: what they take of it."""
     chosen = plan(nodes, request)
-    agents = math.ceil(request.population / len(chosen.seats))
+    agents = math.ceil(request.population / len(chosen.placements))
     rows = []
     for node in nodes:
-        if seats := [seat for seat in chosen.seats if seat.node == node.id]:
+        if placements := [seat for seat in chosen.placements if seat.node == node.id]:
             gpus = chosen.taken(node.id)[1]
-            each = host_bytes(request, len(chosen.seats), gpus > 0)
+            each = host_bytes(request, len(chosen.placements), gpus > 0)
             rows.append(
                 {
                     "host": node.host,
-                    "actors": len(seats),
+                    "actors": len(placements),
                     "agents": agents,  # of the fullest actor
-                    "threads": seats[0].threads,
+                    "threads": placements[0].threads,
                     "gpus": gpus,
-                    "memory": len(seats) * each + request.node_bytes,
-                    "gpu_memory": max(seat.gpu_bytes for seat in seats),
+                    "memory": len(placements) * each + request.node_bytes,
+                    "gpu_memory": max(seat.gpu_bytes for seat in placements),
                 }
             )
     return rows
 
 
-def _describe(versions: dict[str, Any], cards: list[devices.Card]) -> Description:
+def _describe(versions: dict[str, Any], cards: list[devices.GpuInfo]) -> Description:
     return {"versions": versions, "gpus": [(card.name, card.memory) for card in cards]}
 
 
 def _versions() -> dict[str, str | None]:
-    from distopt.runtime.shell import versions  # it imports Ray, which `open_cluster` does first
+    from distopt.runtime.tasks import versions  # it imports Ray, which `open_cluster` does first
 
     return versions()
 

@@ -7,13 +7,17 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from distopt.algorithms import ALGORITHMS, Algorithm, find_algorithm
-from distopt.algorithms.base import Terrain
+from distopt.algorithms.base import SearchMode
 from distopt.api.settings import Settings
 from distopt.cli.text import table
 from distopt.options import Options
-from distopt.refine.settings import Refiner
+from distopt.training.settings import Refiner
 
-_TERRAINS: dict[Terrain, str] = {"blocks": "blocks", "whole": "layers=all", "function": "functions"}
+_TERRAINS: dict[SearchMode, str] = {
+    "blocks": "blocks",
+    "whole": "layers=all",
+    "function": "functions",
+}
 _BOUNDS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
 
 

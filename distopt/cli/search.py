@@ -5,7 +5,7 @@ from typing import Any
 
 from distopt.cli.text import table
 from distopt.cli.words import read_words
-from distopt.studies import search as studies
+from distopt.tune import search as studies
 
 SHOWN = 5
 

@@ -1,1 +1,1 @@
-"""The coordinator: generations, budgets and schedules, on scalars and without Ray."""
+"""A run: the coordinator's generations, and the driver that checkpoints and records them."""

@@ -10,10 +10,10 @@ import numpy as np
 
 from distopt.algorithms import Algorithm
 from distopt.engine.budget import Anchor, Budget
-from distopt.engine.course import LOST_GENERATIONS, Course, Standing
+from distopt.engine.schedule import LOST_GENERATIONS, Schedule, Standing
 from distopt.errors import RunError
-from distopt.population.crew import Crew
 from distopt.population.handle import BudgetSpent, Ledger, Population
+from distopt.population.workers import WorkerGroup
 from distopt.report import Report
 
 ANSWER = "answer"
@@ -37,14 +37,14 @@ class Search:
     """What the coordinator is to do."""
 
     algorithm: Algorithm
-    course: Course
+    course: Schedule
     population: int
     seed: int
     budget: Budget
 
 
 @dataclass
-class Stretch:
+class StepResult:
     """Some generations, and what the driver is to do next."""
 
     reports: list[Report]
@@ -58,7 +58,7 @@ class Stretch:
 class Coordinator:
     """It knows losses, ranks, distances and ages. The rows stay with the crew."""
 
-    def __init__(self, search: Search, crew: Crew) -> None:
+    def __init__(self, search: Search, crew: WorkerGroup) -> None:
         self.algorithm, self.course, self.budget = search.algorithm, search.course, search.budget
         algorithm = search.algorithm
         self.pop = Population(
@@ -73,9 +73,9 @@ class Coordinator:
         self._warned = False
         self._sketches: list[tuple[Report, Callable[[], np.ndarray]]] = []
 
-    def advance(self, seconds: float) -> Stretch:
+    def advance(self, seconds: float) -> StepResult:
         """Run at least one generation unless the run is over, and go on for about `seconds`."""
-        began, stretch = time.monotonic(), Stretch([])
+        began, stretch = time.monotonic(), StepResult([])
         if self._origin is None:
             self._origin = began - self.last.seconds
         while not (reason := self._stopped_by()):

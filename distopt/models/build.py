@@ -42,13 +42,13 @@ def copy_model(model: nn.Module) -> nn.Module:
                 copies[id(value)] = value.detach().clone()
     try:
         with torch.no_grad():
-            twin = copy.deepcopy(model, copies)
+            eval_model = copy.deepcopy(model, copies)
     except (TypeError, RuntimeError) as error:
         raise InputError(f"The model cannot be copied, which every agent needs: {error}") from error
-    for new, old in zip(twin.parameters(), model.parameters(), strict=True):
+    for new, old in zip(eval_model.parameters(), model.parameters(), strict=True):
         if new.requires_grad != old.requires_grad:  # TorchScript copies them as plain tensors
             new.requires_grad_(old.requires_grad)
-    return twin
+    return eval_model
 
 
 def _call(factory: Any) -> nn.Module:

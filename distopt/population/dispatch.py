@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from distopt.population.crew import Crew
-from distopt.population.orders import Borrow, Delivery, Held, Loan, Order, deal
+from distopt.population.commands import Borrow, Command, Delivery, Held, RemoteValue, deal
+from distopt.population.workers import WorkerGroup
 
 
 @dataclass
-class Pending:
+class Future:
     """An order's result, there after the next `flush`."""
 
     value: Any = None
@@ -22,19 +22,19 @@ class Pending:
 class Dispatcher:
     """Keeps each worker's orders in the order in which the algorithm gave them."""
 
-    def __init__(self, crew: Crew, agents: int) -> None:
+    def __init__(self, crew: WorkerGroup, agents: int) -> None:
         self.crew = crew
         self.shares = deal(agents, crew.size)
         self.owners = np.repeat(np.arange(crew.size), [len(share) for share in self.shares])
         self.busy = [0.0] * crew.size
         self.keys = count()
-        self._orders: list[list[tuple[Order, Pending]]] = [[] for _ in self.shares]
+        self._orders: list[list[tuple[Command, Future]]] = [[] for _ in self.shares]
         self._parcels: list[dict[int, Any]] = [{} for _ in self.shares]
-        self._sent: list[tuple[int, Any, list[Pending]]] = []
+        self._sent: list[tuple[int, Any, list[Future]]] = []
         self._held: dict[str, dict[int, int]] = defaultdict(dict)  # slot: worker: donor
 
-    def queue(self, worker: int, name: str, *args: Any) -> Pending:
-        pending = Pending()
+    def queue(self, worker: int, name: str, *args: Any) -> Future:
+        pending = Future()
         self._orders[worker].append(((name, args), pending))
         return pending
 
@@ -56,10 +56,10 @@ class Dispatcher:
         self._sent.append((worker, ticket, list(pendings)))
         return parcel
 
-    def attach(self, worker: int, loan: Loan) -> Loan:
+    def attach(self, worker: int, loan: RemoteValue) -> RemoteValue:
         """Make a loan part of the worker's next imports."""
         self._parcels[worker][loan.key] = loan.parcel
-        return Loan(loan.key)
+        return RemoteValue(loan.key)
 
     def flush(self) -> None:
         """Send all that is queued, and wait for it."""
@@ -94,13 +94,13 @@ class Dispatcher:
         }
         # All lend before any waits for a parcel, so that the lenders work side by side.
         loans = {worker: self._fetch(worker, shares) for worker, shares in routed.items()}
-        lent: dict[Any, Loan] = {}
+        lent: dict[Any, RemoteValue] = {}
         for wants in loans.values():
             for owner, wanted in wants.items():
                 if (request := _name(owner, wanted)) not in lent:
                     key = next(self.keys)
                     self.queue(owner, "lend", key, wanted)
-                    lent[request] = Loan(key, self.send(owner))
+                    lent[request] = RemoteValue(key, self.send(owner))
         for worker, shares in routed.items():
             keys = defaultdict(list)
             for owner, wanted in loans[worker].items():
@@ -108,7 +108,7 @@ class Dispatcher:
                 for slot in wanted:
                     keys[slot].append(loan.key)
             for name, value in shares.items():
-                if isinstance(value, Loan):
+                if isinstance(value, RemoteValue):
                     shares[name] = self.attach(worker, value)
                 elif isinstance(value, Borrow):
                     shares[name] = Delivery(value, tuple(keys[value.slot]))

@@ -9,11 +9,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from distopt.errors import RunError
-from distopt.population.crew import Crew
-from distopt.population.dispatch import Dispatcher, Pending
-from distopt.population.orders import Borrow, Loan
-from distopt.population.rows import Dice, Rows
-from distopt.population.streams import NoiseKind, generator
+from distopt.population.commands import Borrow, RemoteValue
+from distopt.population.dispatch import Dispatcher, Future
+from distopt.population.rng import NoiseKind, generator
+from distopt.population.rows import RngKey, Rows
+from distopt.population.workers import WorkerGroup
 from distopt.report import Moves
 
 CHAMPION = "champion"
@@ -42,7 +42,9 @@ class Population:
     answer. Wherever a verb takes `agents`, they are indices or a mask, and all by default.
     """
 
-    def __init__(self, crew: Crew, size: int, seed: int, noise: NoiseKind, mirror: bool) -> None:
+    def __init__(
+        self, crew: WorkerGroup, size: int, seed: int, noise: NoiseKind, mirror: bool
+    ) -> None:
         self.size, self.seed, self.width = size, seed, 0
         self.agents = np.arange(size)
         self.state: dict[str, Any] = {}
@@ -109,7 +111,7 @@ class Population:
             if isinstance(each, np.ndarray) and len(each) != len(chosen):
                 raise RunError(f"A move of {len(chosen)} agents got {len(each)} of {name!r}.")
         key = int(self._keys.integers(1 << 63))
-        dice = Dice(key, self.step, self._noise, self._mirror)
+        dice = RngKey(key, self.step, self._noise, self._mirror)
         places = dict(self.dispatcher.split(chosen))
         for worker, routed in self.dispatcher.route(arguments, places).items():
             at = places[worker]
@@ -161,7 +163,7 @@ class Population:
         for worker in list(shares)[1:]:
             keys.append(next(dispatcher.keys))
             dispatcher.queue(worker, "lend_sums", keys[-1], slot, column[shares[worker]])
-            dispatcher.attach(0, Loan(keys[-1], dispatcher.send(worker)))
+            dispatcher.attach(0, RemoteValue(keys[-1], dispatcher.send(worker)))
         dispatcher.queue(0, "mix", into, slot, column[shares[0]], count, keys)
         self.ledgers[into].fresh[0] = False
         dispatcher.changed(into)
@@ -268,12 +270,12 @@ class Population:
         self.dispatcher.flush()
         return pending.value
 
-    def commission(self, method: str, **arguments: Any) -> tuple[Pending, Loan]:
+    def commission(self, method: str, **arguments: Any) -> tuple[Future, RemoteValue]:
         """Like `ask`, without waiting, for a method that returns a reply and a value for `tell`."""
         routed = self.dispatcher.route(arguments, {0: None})[0]
         key = next(self.dispatcher.keys)
         pending = self.dispatcher.queue(0, "call", method, routed, key)
-        return pending, Loan(key, self.dispatcher.send(0))
+        return pending, RemoteValue(key, self.dispatcher.send(0))
 
     def sketch_later(self, slot: str, agents: ArrayLike | None) -> Callable[[], np.ndarray]:
         """Queue `sketch`. The returned function gives it, at no cost after any trip."""

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distopt.population.streams import NoiseKind, Tables
+from distopt.population.rng import NoiseKind, NoiseTable
 
 
 @dataclass(frozen=True)
-class Dice:
+class RngKey:
     """The randomness of one move."""
 
     key: int
@@ -31,8 +31,8 @@ class Rows:
     def __init__(
         self,
         read: Callable[[str], Tensor],
-        tables: Tables,
-        dice: Dice,
+        tables: NoiseTable,
+        dice: RngKey,
         places: np.ndarray,
         width: int,
         problem: Any,
@@ -74,7 +74,7 @@ class Rows:
         return steps.mul_(torch.from_numpy(sizes[:, None]).to(steps, non_blocking=True))
 
     def train(self, *rows: Tensor, **settings: Any) -> Any:
-        """On a network, gradient steps for each agent. `Practice.train` has the arguments."""
+        """On a network, gradient steps for each agent. `AgentTrainer.train` has the arguments."""
         self._draws += 1
         keys = [(self._dice.key + self._draws, int(place)) for place in self._places]
         return self._problem.practice.train(keys, *rows, **settings)

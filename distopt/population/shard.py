@@ -12,10 +12,10 @@ from torch import Tensor
 from distopt.devices import download, upload
 from distopt.errors import RunError
 from distopt.population import sums
-from distopt.population.crew import Exports
-from distopt.population.orders import Delivery, Held, Loan, Order
-from distopt.population.rows import Dice, Rows
-from distopt.population.streams import Tables
+from distopt.population.commands import Command, Delivery, Held, RemoteValue
+from distopt.population.rng import NoiseTable
+from distopt.population.rows import RngKey, Rows
+from distopt.population.workers import Exports
 from distopt.profiles import profile_of
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class Shard:
 
     def __init__(self, problem: Problem, seed: int, exact: bool) -> None:
         self.problem, self.exact = problem, exact
-        self.tables = Tables(seed, problem.device, problem.dtype)
+        self.tables = NoiseTable(seed, problem.device, problem.dtype)
         self.tile = profile_of(problem.device).row_tile
         self.agents, self.width = range(0), 0
         self.slots: dict[str, Tensor] = {}
@@ -53,7 +53,7 @@ class Shard:
         self.exports: Exports = {}
 
     def run(
-        self, orders: Sequence[Order], imports: Mapping[Any, Any]
+        self, orders: Sequence[Command], imports: Mapping[Any, Any]
     ) -> tuple[tuple[list[Any], float], Exports]:
         """Replies with each order's result, and the seconds that all of them took."""
         began = time.perf_counter()
@@ -81,7 +81,7 @@ class Shard:
         rule: Callable[..., Any],
         agents: np.ndarray,
         places: np.ndarray,
-        dice: Dice,
+        dice: RngKey,
         arguments: dict[str, Any],
     ) -> None:
         sources = {name: self._source(value, slots) for name, value in arguments.items()}
@@ -191,7 +191,7 @@ class Shard:
         return lambda tile: whole
 
     def _whole(self, value: Any) -> Any:
-        if isinstance(value, Loan):
+        if isinstance(value, RemoteValue):
             return self.imports[value.key]
         if isinstance(value, Held):
             return self.held[value.slot]

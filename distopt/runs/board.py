@@ -19,7 +19,7 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from distopt.errors import RunError
-from distopt.report import Portrait
+from distopt.report import Summaries
 from distopt.runs.curves import LAYOUT
 from distopt.runs.folder import EVENTS
 from distopt.runs.journal import Journal
@@ -78,13 +78,13 @@ class Board:
         if summary.value:
             self._add(generation, summary=summary)
 
-    def portrait(self, generation: int, portrait: Portrait) -> None:
+    def summaries(self, generation: int, summaries: Summaries) -> None:
         summary = Summary()
-        for name, array in portrait.histograms.items():
+        for name, array in summaries.histograms.items():
             values = np.asarray(array, dtype=np.float64)
             if (values := values[np.isfinite(values)]).size:
                 summary.value.add(tag=_grouped(name), histo=_histogram(values))
-        for name, pictures in portrait.images.items():
+        for name, pictures in summaries.images.items():
             if pictures.size:
                 summary.value.add(tag=_grouped(name), image=_sheet(pictures))
         if summary.value:

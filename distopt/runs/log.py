@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from distopt.errors import RunError
-from distopt.report import Moves, Portrait, Report
+from distopt.report import Moves, Report, Summaries
 from distopt.runs.curves import Curves
 from distopt.runs.folder import METRICS, RunFolder
 from distopt.runs.history import History, find_end
@@ -64,9 +64,9 @@ class RunLog:
             self._plot()
             self._show()
 
-    def portrait(self, generation: int, portrait: Portrait) -> None:
+    def summaries(self, generation: int, summaries: Summaries) -> None:
         if self._board:
-            self._board.portrait(generation, portrait)
+            self._board.summaries(generation, summaries)
             self._show()
 
     def rewind(self, generation: int, line: bytes = b"") -> None:

@@ -16,10 +16,10 @@ from ray._private import state
 
 from distopt import devices
 from distopt.errors import InputError
-from distopt.runtime import placement, shell
+from distopt.runtime import placement, tasks
 from distopt.runtime.demand import Demand
 from distopt.runtime.gpus import Gpus
-from distopt.runtime.placement import Node, Plan, Request
+from distopt.runtime.placement import Allocation, Node, ResourceRequest
 
 PROBE_SECONDS = 1.5
 """A node that takes longer to accept a connection counts as cut off."""
@@ -47,7 +47,7 @@ class Cluster:
         self._alias = alias
         self._lock = threading.Lock()
         # Each thread's last plan. Ray learns of it too late to keep another thread off its cores.
-        self._claims: weakref.WeakValueDictionary[int, Plan] = weakref.WeakValueDictionary()
+        self._claims: weakref.WeakValueDictionary[int, Allocation] = weakref.WeakValueDictionary()
         self._next_look = 0.0
 
     @cached_property
@@ -55,8 +55,8 @@ class Cluster:
         """Whether it adds nodes on demand. Only its head's host can tell."""
         if self.private:
             return False
-        here = shell.runs_autoscaler()
-        return any(self._ask_each(shell.runs_autoscaler).values()) if here is None else here
+        here = tasks.runs_autoscaler()
+        return any(self._ask_each(tasks.runs_autoscaler).values()) if here is None else here
 
     def answers_to(self, address: str) -> bool:
         """Whether an address means this cluster."""
@@ -99,7 +99,7 @@ class Cluster:
 
     def versions(self) -> dict[str, dict[str, Any] | None]:
         """By node id and then package. None for a node that is silent."""
-        return self._ask_each(shell.versions)
+        return self._ask_each(tasks.versions)
 
     def reachable(self, nodes: Collection[str], seconds: float = PROBE_SECONDS) -> set[str]:
         """The nodes that accept a connection. Ray calls a lost one alive for up to a minute."""
@@ -117,7 +117,7 @@ class Cluster:
 
     def uses_gpus(
         self,
-        request: Request,
+        request: ResourceRequest,
         notify: Callable[[str], None],
         on_wait: Callable[[], None] = lambda: None,
     ) -> bool:
@@ -132,13 +132,13 @@ class Cluster:
 
     def place(
         self,
-        request: Request,
+        request: ResourceRequest,
         notify: Callable[[str], None] = lambda _: None,
         deadline: float = 600.0,
         lenient: bool = False,
         on_wait: Callable[[], None] = lambda: None,
         queued: bool = False,
-    ) -> Plan:
+    ) -> Allocation:
         """Plan a run on the nodes that answer. `lenient` settles for fewer actors than asked.
 
         Waits up to `deadline` seconds for an autoscaler, for this process's other runs or, if
@@ -181,14 +181,14 @@ class Cluster:
                 time.sleep(0.25)
 
     @contextlib.contextmanager
-    def growing(self, plan: Plan, request: Request) -> Iterator[Callable[[], bool]]:
+    def growing(self, plan: Allocation, request: ResourceRequest) -> Iterator[Callable[[], bool]]:
         """While a team holds its plan, ask any autoscaler for the rest. Gives `has_grown`."""
         with Demand() as demand:
             if self.autoscaling:
                 demand.ask(plan.nodes, request)
             yield partial(self.has_grown, plan, request)
 
-    def has_grown(self, plan: Plan, request: Request) -> bool:
+    def has_grown(self, plan: Allocation, request: ResourceRequest) -> bool:
         """Whether nodes have joined that a new plan would give agents. Cheap to call often."""
         if self.private or time.monotonic() < self._next_look:
             return False
@@ -201,12 +201,14 @@ class Cluster:
         # The old nodes count as they were before this run took its share of them.
         offered = [known.get(node.id, node) for node in nodes if node.id in joined | known.keys()]
         with contextlib.suppress(InputError):
-            return any(seat.node in joined for seat in placement.plan(offered, request, True).seats)
+            return any(
+                seat.node in joined for seat in placement.plan(offered, request, True).placements
+            )
         return False
 
-    def release(self, plan: Plan, stop: Callable[[], None], held: bool = True) -> None:
+    def release(self, plan: Allocation, stop: Callable[[], None], held: bool = True) -> None:
         """Stop a plan's actors, and wait until the next plan can count on what they `held`."""
-        self._give_back(plan if held else replace(plan, seats=[]), stop)
+        self._give_back(plan if held else replace(plan, placements=[]), stop)
         with self._lock:
             for thread in [thread for thread, claim in self._claims.items() if claim is plan]:
                 del self._claims[thread]
@@ -226,7 +228,7 @@ class Cluster:
             self._lock.release()
 
     def _offered(
-        self, request: Request, notify: Callable[[str], None], on_wait: Callable[[], None]
+        self, request: ResourceRequest, notify: Callable[[str], None], on_wait: Callable[[], None]
     ) -> list[Node]:
         """The nodes that answer, less other threads' plans. GPUs that may be wanted are tried."""
 
@@ -243,11 +245,11 @@ class Cluster:
         return [self.gpus.tried(node) for node in answering() if node.id in known]
 
     def _ask_each(self, function: Callable[[], Any], seconds: float = 60) -> dict[str, Any]:
-        """What a function of `shell` gives on each node, by id. None for a node that is silent."""
+        """What a function of `tasks` gives on each node, by id. None for a node that is silent."""
         answers: dict[str, Any] = dict.fromkeys(node.id for node in self.nodes())
-        task = shell.task(function)
+        task = tasks.task(function)
         asked = {
-            node: task.options(scheduling_strategy=shell.on_node(node)).remote()
+            node: task.options(scheduling_strategy=tasks.on_node(node)).remote()
             for node in self.reachable(answers)
         }
         ray.wait(list(asked.values()), num_returns=len(asked), timeout=seconds)
@@ -258,7 +260,7 @@ class Cluster:
                 ray.cancel(answer, force=True)
         return answers
 
-    def _give_back(self, plan: Plan, stop: Callable[[], None]) -> None:
+    def _give_back(self, plan: Allocation, stop: Callable[[], None]) -> None:
         before = {node.id: node for node in plan.nodes}
         due = {}
         try:
@@ -286,7 +288,7 @@ class Cluster:
             due = {node: due[node] for node in owing}
 
 
-def _without(node: Node, claims: list[Plan]) -> Node:
+def _without(node: Node, claims: list[Allocation]) -> Node:
     taken = [claim.taken(node.id) for claim in claims]
     return replace(
         node,
@@ -299,7 +301,7 @@ def _idle(node: Node) -> Node:
     return replace(node, free_cpus=node.cpus, free_gpus=node.gpus, free_memory=node.memory)
 
 
-def _fits(nodes: list[Node], request: Request, lenient: bool) -> bool:
+def _fits(nodes: list[Node], request: ResourceRequest, lenient: bool) -> bool:
     with contextlib.suppress(InputError):
         placement.plan(nodes, request, lenient)
         return True

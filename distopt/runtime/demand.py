@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import ray
 
-from distopt.runtime import shell
-from distopt.runtime.placement import Node, Request, wants_gpus
+from distopt.runtime import tasks
+from distopt.runtime.placement import Node, ResourceRequest, wants_gpus
 
 REPORT_SECONDS = 0.5
 """By then a node has told the head what a withdrawn task had of it."""
@@ -23,7 +23,7 @@ class Demand:
     def __init__(self) -> None:
         self._tasks: list[Any] = []
 
-    def ask(self, nodes: Sequence[Node], request: Request) -> None:
+    def ask(self, nodes: Sequence[Node], request: ResourceRequest) -> None:
         """Ask for what `nodes` do not have free, in place of what was asked for before."""
         self._cancel()
         if wants_gpus(nodes, request):
@@ -34,7 +34,7 @@ class Demand:
             most, needs = max(1, request.useful_cores // each), {"num_cpus": each}
             missing = request.most_actors(most) - sum(int(it.free_cpus) // each for it in nodes)
         # A function of its own: Ray goes on asking for cancelled tasks while others like them wait.
-        task = shell.task(shell.nothing, **needs)
+        task = tasks.task(tasks.nothing, **needs)
         self._tasks = [task.remote() for _ in range(missing)]
 
     def withdraw(self) -> bool:

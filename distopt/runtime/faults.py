@@ -6,17 +6,17 @@ from pathlib import Path
 from distopt.errors import DistoptError, RunError
 
 
-class Lost(RunError):
+class WorkerLostError(RunError):
     """An actor, host or object is gone or hung. A new team can go on from a checkpoint."""
 
 
-class GpuLost(Lost):
+class GpuLostError(WorkerLostError):
     """A GPU has failed under an actor. `node` and `gpu` are Ray's ids."""
 
     node = gpu = ""
 
 
-class Taken(Lost):
+class ResourcesTakenError(WorkerLostError):
     """Another job has taken what a plan had found free. No actor has started."""
 
 

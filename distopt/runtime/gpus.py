@@ -10,11 +10,11 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
-from distopt.devices import Card
-from distopt.runtime.patience import Patience
-from distopt.runtime.placement import Node, NodeSeat, Plan
+from distopt.devices import GpuInfo
+from distopt.runtime.placement import Allocation, Node, WorkerPlacement
 from distopt.runtime.reservation import GRANT_SECONDS, Reservation, count_reserved
 from distopt.runtime.shipping import Shipper
+from distopt.runtime.timeouts import Timeouts
 
 STRIKES = 2
 """A GPU that passes the check is left out once it has failed under this many teams."""
@@ -34,9 +34,9 @@ class _Probe:
 class Gpus:
     """Each free GPU runs a small kernel before a plan counts it. One thread checks at a time."""
 
-    def __init__(self, release: Callable[[Plan, Callable[[], None]], None]) -> None:
+    def __init__(self, release: Callable[[Allocation, Callable[[], None]], None]) -> None:
         self._release = release
-        self.cards: dict[str, list[Card]] = {}
+        self.cards: dict[str, list[GpuInfo]] = {}
         """By node: those that passed."""
         self.faults: list[str] = []
         """Why the others did not, each reason once."""
@@ -64,11 +64,13 @@ class Gpus:
     ) -> None:
         """Try the free GPUs of the nodes that may have untried ones. `notify` hears of faults."""
         due = [node for node in nodes if int(node.free_gpus) > len(self.cards.get(node.id, []))]
-        seats = [NodeSeat(node=it.id, gpu=gpu) for it in due for gpu in range(int(it.free_gpus))]
-        if not seats:
+        placements = [
+            WorkerPlacement(node=it.id, gpu=gpu) for it in due for gpu in range(int(it.free_gpus))
+        ]
+        if not placements:
             return
-        reserved: dict[NodeSeat, Reservation] = {}
-        probes: dict[NodeSeat, _Probe] = {}
+        reserved: dict[WorkerPlacement, Reservation] = {}
+        probes: dict[WorkerPlacement, _Probe] = {}
 
         def stop() -> None:
             for probe in probes.values():
@@ -77,10 +79,10 @@ class Gpus:
                 reservation.cancel()
 
         try:
-            for seat in seats:
+            for seat in placements:
                 reserved[seat] = Reservation([seat], "check")
             sources, end = ray.put(Shipper().take_sources()), time.monotonic() + GRANT_SECONDS
-            for seat in seats:
+            for seat in placements:
                 if reserved[seat].granted(max(1.0, end - time.monotonic())):
                     actor = reserved[seat].start_actor(seat)
                     asked = actor.locate.remote(), actor.check_gpu.remote(sources)
@@ -101,7 +103,7 @@ class Gpus:
                         self.faults.append(fault)
                         notify(fault)
         finally:
-            self._release(Plan([seat for seat in probes if seat in reserved], due), stop)
+            self._release(Allocation([seat for seat in probes if seat in reserved], due), stop)
 
     def checked_elsewhere(self) -> bool:
         """Whether another run is trying GPUs, and so holds more of them than it may keep."""
@@ -120,31 +122,31 @@ class Gpus:
         while self._held:
             self._held.pop().cancel()
 
-    def _read(self, node: Node, probe: _Probe) -> Card | None:
+    def _read(self, node: Node, probe: _Probe) -> GpuInfo | None:
         """None if the actor never started."""
         with suppress(RayError):
             [gpu] = ray.get(probe.located, timeout=0)[2]
             if self._strikes[node.id, str(gpu)] >= STRIKES:
-                return Card(fault=f"it has failed {STRIKES} times")
+                return GpuInfo(fault=f"it has failed {STRIKES} times")
             try:
                 return ray.get(probe.checked, timeout=0)
             except GetTimeoutError:
-                return Card(fault="a small kernel does not end on it")
+                return GpuInfo(fault="a small kernel does not end on it")
             except RayTaskError as error:
-                return Card(fault=str(error).strip().splitlines()[-1].rstrip("."))
+                return GpuInfo(fault=str(error).strip().splitlines()[-1].rstrip("."))
             except RayError:
-                return Card(fault="a process that uses it dies")
+                return GpuInfo(fault="a process that uses it dies")
         return None
 
 
 def _wait(
-    probes: dict[NodeSeat, _Probe],
+    probes: dict[WorkerPlacement, _Probe],
     reachable: Reachable,
     notify: Callable[[str], None],
     on_wait: Callable[[], None],
 ) -> None:
     """Until each probe has answered, its host is lost, or a process has had its time to start."""
-    patience, waited, looks = Patience(), 0.0, 0
+    patience, waited, looks = Timeouts(), 0.0, 0
     left = {probe.checked: seat.node for seat, probe in probes.items()}
     while left and waited < patience.start:
         for answered in ray.wait(list(left), num_returns=len(left), timeout=patience.tick)[0]:

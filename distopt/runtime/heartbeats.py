@@ -6,10 +6,10 @@ from typing import Any
 
 import ray
 
-from distopt.runtime import shell
+from distopt.runtime import tasks
 from distopt.runtime.cluster import Cluster
-from distopt.runtime.faults import Lost
-from distopt.runtime.patience import VARIABLE, Patience
+from distopt.runtime.faults import WorkerLostError
+from distopt.runtime.timeouts import VARIABLE, Timeouts
 
 BUSY_SHARE = 0.1
 """An actor that uses this much of a core is computing. An idle one uses about 0.01."""
@@ -24,14 +24,14 @@ class Actor:
     """Known once it has started."""
 
 
-class Heartbeats:
+class HeartbeatMonitor:
     """Of one wait. Times are seconds since that began."""
 
-    def __init__(self, cluster: Cluster, actors: Sequence[Actor], patience: Patience) -> None:
+    def __init__(self, cluster: Cluster, actors: Sequence[Actor], patience: Timeouts) -> None:
         self._pulses = [_Pulse(cluster, actor, patience) for actor in actors]
 
     def computing(self, now: float) -> bool:
-        """Whether any actor has been seen to compute since the last call. Raises `Lost`."""
+        """Whether any actor has been seen to compute since the last call."""
         asked = [ref for pulse in self._pulses for ref in (pulse.ping, pulse.look) if ref]
         answered = set(ray.wait(asked, num_returns=len(asked), timeout=0)[0]) if asked else set()
         return sum(pulse.computing(answered, now) for pulse in self._pulses) > 0
@@ -43,7 +43,7 @@ class _Pulse:
     So before a silent actor is given up, another process on its host takes a look at it.
     """
 
-    def __init__(self, cluster: Cluster, actor: Actor, patience: Patience) -> None:
+    def __init__(self, cluster: Cluster, actor: Actor, patience: Timeouts) -> None:
         self._cluster, self._actor, self._patience = cluster, actor, patience
         self.ping: Any = None
         self.look: Any = None
@@ -75,11 +75,11 @@ class _Pulse:
         if now - self._heard >= self._patience.start:
             raise self._lost(now, "its host does not say why" if actor.pid else "has not started")
         if actor.pid and not self.look:
-            where = shell.on_node(actor.node)
-            self.look = shell.task(shell.cpu_seconds, scheduling_strategy=where).remote(actor.pid)
+            where = tasks.on_node(actor.node)
+            self.look = tasks.task(tasks.cpu_seconds, scheduling_strategy=where).remote(actor.pid)
 
-    def _lost(self, now: float, reason: str) -> Lost:
-        return Lost(
+    def _lost(self, now: float, reason: str) -> WorkerLostError:
+        return WorkerLostError(
             f"{self._actor.name} has not answered for {now - self._heard:.0f} s, and {reason} "
             f"({VARIABLE} sets the limit)."
         )

@@ -10,10 +10,10 @@ import torch
 
 from distopt import devices
 from distopt.errors import DistoptError, InputError
-from distopt.population.crew import Crew, LocalCrew, Seat, Worker
+from distopt.population.workers import LocalWorkerGroup, Worker, WorkerContext, WorkerGroup
 from distopt.profiles import Kind
 from distopt.runtime.faults import explain
-from distopt.runtime.placement import Request, show_bytes
+from distopt.runtime.placement import ResourceRequest, show_bytes
 
 
 class Process(NamedTuple):
@@ -30,24 +30,24 @@ class Pids(NamedTuple):
     coordinator: Process
 
 
-class LocalTeam:
-    """Has the methods of `Team`. Torch uses the first seat's threads until it is closed."""
+class LocalExecutor:
+    """Has the methods of `RayExecutor`. Torch uses the first seat's threads until it is closed."""
 
     def __init__(
         self,
-        seats: Sequence[Seat],
+        placements: Sequence[WorkerContext],
         cargo: Any,
-        make_worker: Callable[[Any, Seat], Worker],
-        make_coordinator: Callable[[Crew], Any],
+        make_worker: Callable[[Any, WorkerContext], Worker],
+        make_coordinator: Callable[[WorkerGroup], Any],
     ) -> None:
         here = Process(socket.gethostname(), os.getpid())
-        self.pids = Pids([here] * len(seats), here)
+        self.pids = Pids([here] * len(placements), here)
         self._threads = torch.get_num_threads()
-        torch.set_num_threads(seats[0].threads)
+        torch.set_num_threads(placements[0].threads)
         try:
             with _explained():
-                self._workers = [make_worker(cargo, seat) for seat in seats]
-                self._coordinator = make_coordinator(LocalCrew(self._workers))
+                self._workers = [make_worker(cargo, seat) for seat in placements]
+                self._coordinator = make_coordinator(LocalWorkerGroup(self._workers))
         except BaseException:
             self.close()
             raise
@@ -74,7 +74,7 @@ class LocalTeam:
         self.close()
 
 
-def local_device(request: Request, notify: Callable[[str], None] = lambda _: None) -> Kind:
+def local_device(request: ResourceRequest, notify: Callable[[str], None] = lambda _: None) -> Kind:
     """Where a run in this process computes. `notify` hears why a GPU that is there is not used."""
     if request.device == "cpu" or (request.device == "auto" and request.gpus == 0):
         return "cpu"
@@ -91,12 +91,12 @@ def local_device(request: Request, notify: Callable[[str], None] = lambda _: Non
     return "cpu"
 
 
-def local_seat(request: Request) -> Seat:
+def local_context(request: ResourceRequest) -> WorkerContext:
     threads = request.threads or min(torch.get_num_threads(), devices.cores())
-    return Seat(device=local_device(request), threads=threads, host_threads=threads)
+    return WorkerContext(device=local_device(request), threads=threads, host_threads=threads)
 
 
-def check_memory(request: Request, device: Kind) -> None:
+def check_memory(request: ResourceRequest, device: Kind) -> None:
     """Refuse a run that this process has no room for."""
     need, free = request.device_bytes(1), devices.free_memory(devices.device_of(device))
     if need > free:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from distopt.errors import InputError
-from distopt.population.crew import Seat
+from distopt.population.workers import WorkerContext
 
 PROCESS_BYTES = 330_000_000
 """An actor's process with Ray and torch loaded."""
@@ -37,7 +37,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Request:
+class ResourceRequest:
     """What a run asks for."""
 
     actors: Literal["auto", "per-agent"] | int = "auto"
@@ -82,7 +82,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class NodeSeat(Seat):
+class WorkerPlacement(WorkerContext):
     """A seat on a node of the cluster."""
 
     node: str = ""
@@ -96,27 +96,29 @@ class NodeSeat(Seat):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Allocation:
     """The seats of a run, and the nodes that they were chosen from."""
 
-    seats: list[NodeSeat]
+    placements: list[WorkerPlacement]
     nodes: list[Node]
     hide_gpus: bool = False
 
     def taken(self, node: str) -> tuple[float, int]:
         """The cores and GPUs that the plan reserves on a node."""
-        seats = [seat for seat in self.seats if seat.node == node]
-        return sum(seat.cpus for seat in seats), len({seat.gpu for seat in seats} - {None})
+        placements = [seat for seat in self.placements if seat.node == node]
+        return sum(seat.cpus for seat in placements), len(
+            {seat.gpu for seat in placements} - {None}
+        )
 
 
-def wants_gpus(nodes: Sequence[Node], request: Request) -> bool:
+def wants_gpus(nodes: Sequence[Node], request: ResourceRequest) -> bool:
     """Whether the run goes on GPUs."""
     if request.device != "auto":
         return request.device == "cuda"
     return any(node.gpus >= 1 for node in nodes) if request.gpus is None else request.gpus > 0
 
 
-def plan(nodes: Sequence[Node], request: Request, lenient: bool = False) -> Plan:
+def plan(nodes: Sequence[Node], request: ResourceRequest, lenient: bool = False) -> Allocation:
     """Deal actors out evenly over what is free. Earlier nodes win ties.
 
     If memory is short, `"auto"` starts fewer actors; with `lenient`, so does any request.
@@ -137,10 +139,10 @@ def plan(nodes: Sequence[Node], request: Request, lenient: bool = False) -> Plan
         if packed:
             room = {node: min(room[node], devices[node]) for node in devices}
         if sum(room.values()) >= count:
-            seats = _seats(_deal(count, devices, room), devices, request, cuda)
-            shortage = _gpu_shortage(seats, list(devices), request) if cuda else None
+            placements = _seats(_deal(count, devices, room), devices, request, cuda)
+            shortage = _gpu_shortage(placements, list(devices), request) if cuda else None
             if not shortage:
-                return Plan(seats, list(nodes), request.hide_gpus)
+                return Allocation(placements, list(nodes), request.hide_gpus)
             if count == 1 or not lenient:
                 raise InputError(shortage)
     free = ", ".join(f"{show_bytes(node.free_memory)} on {node.host}" for node in devices)
@@ -151,11 +153,15 @@ def plan(nodes: Sequence[Node], request: Request, lenient: bool = False) -> Plan
     )
 
 
-def _gpu_shortage(seats: list[NodeSeat], nodes: list[Node], request: Request) -> str | None:
+def _gpu_shortage(
+    placements: list[WorkerPlacement], nodes: list[Node], request: ResourceRequest
+) -> str | None:
     """Why the actors cannot fit on their GPUs, if they cannot."""
-    each = request.gpu_bytes(len(seats))[0]
+    each = request.gpu_bytes(len(placements))[0]
     for node in nodes:
-        sharing = max(Counter(it.gpu for it in seats if it.node == node.id).values(), default=0)
+        sharing = max(
+            Counter(it.gpu for it in placements if it.node == node.id).values(), default=0
+        )
         if node.gpu_memory is not None and sharing * each > node.gpu_memory + CONTEXT_BYTES:
             remedy = "fewer actors" if sharing > 1 else "a smaller population"
             return (
@@ -174,7 +180,7 @@ def _cores(nodes: Sequence[Node]) -> dict[Node, int]:
     return cores
 
 
-def _gpus(nodes: Sequence[Node], request: Request) -> dict[Node, int]:
+def _gpus(nodes: Sequence[Node], request: ResourceRequest) -> dict[Node, int]:
     if request.gpus == 0:
         raise InputError('device="cuda" needs a GPU, and gpus=0 allows none.')
     free = {node: int(node.free_gpus) for node in nodes if node.free_gpus >= 1}
@@ -202,7 +208,7 @@ def show_bytes(count: int) -> str:
     return f"{count / scale:,.1f} {unit}"
 
 
-def host_bytes(request: Request, count: int, cuda: bool) -> int:
+def host_bytes(request: ResourceRequest, count: int, cuda: bool) -> int:
     """Host memory of the fullest of `count` actors. Agents on a GPU take none of it."""
     return PROCESS_BYTES + (request.actor_bytes if cuda else request.device_bytes(count))
 
@@ -218,9 +224,9 @@ def _deal(count: int, devices: dict[Node, int], room: dict[Node, int]) -> list[N
 
 
 def _seats(
-    homes: list[Node], devices: dict[Node, int], request: Request, cuda: bool
-) -> list[NodeSeat]:
-    seats: list[NodeSeat] = []
+    homes: list[Node], devices: dict[Node, int], request: ResourceRequest, cuda: bool
+) -> list[WorkerPlacement]:
+    placements: list[WorkerPlacement] = []
     each = request.gpu_bytes(len(homes))[1]
     for node, count in Counter(homes).items():
         threads = int(node.free_cpus) // count
@@ -234,9 +240,9 @@ def _seats(
         cpus = min(threads, int(share)) if share >= 1 else math.floor(share * 1e4) / 1e4
         for nth in range(count):
             gpu = nth % devices[node]
-            seats.append(
-                NodeSeat(
-                    index=len(seats),
+            placements.append(
+                WorkerPlacement(
+                    rank=len(placements),
                     device="cuda" if cuda else "cpu",
                     threads=threads,
                     host_threads=threads * count,
@@ -247,4 +253,4 @@ def _seats(
                     gpu_bytes=each * len(range(gpu, count, devices[node])) if cuda else 0,
                 )
             )
-    return seats
+    return placements

@@ -144,7 +144,7 @@ def _private() -> Iterator[None]:
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("keeper.py"), resources],
+            [sys.executable, "-P", Path(__file__).with_name("private.py"), resources],
             env={k: v for k, v in inherited.items() if v is not None},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

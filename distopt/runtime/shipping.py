@@ -21,7 +21,7 @@ import torch
 from ray import cloudpickle
 
 from distopt.errors import InputError
-from distopt.runtime.shell import Sources
+from distopt.runtime.actors import Sources
 
 
 class _Recorder(cloudpickle.Pickler):

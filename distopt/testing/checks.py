@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from distopt.algorithms import Algorithm, Random, make_algorithm
-from distopt.driver.job import Job
+from distopt.engine.job import Job
 from distopt.names import unknown
-from distopt.population.streams import generator
-from distopt.testing.rig import BOWL, Rig, bowl_job, network_job
+from distopt.population.rng import generator
+from distopt.testing.harness import BOWL, Harness, bowl_job, network_job
 
 GENERATIONS = 16
 """Of a short run. It crosses a change of block, and a 10-generation rule."""
@@ -46,10 +46,10 @@ def beats_random(algorithm: Algorithm) -> str | None:
     rules = algorithm, make_algorithm("random")
     if algorithm.refiner:
         own, chance = (
-            Rig(network_job(rule, generations=2 * GENERATIONS)).run().loss for rule in rules
+            Harness(network_job(rule, generations=2 * GENERATIONS)).run().loss for rule in rules
         )
     else:
-        own, chance = (Rig(bowl_job(rule, evaluations=4000)).run().loss for rule in rules)
+        own, chance = (Harness(bowl_job(rule, evaluations=4000)).run().loss for rule in rules)
     if own < (chance if algorithm.refiner else chance / 2):
         return None
     return f"it ends at a loss of {own:.3g}, and random search at {chance:.3g}"
@@ -57,7 +57,7 @@ def beats_random(algorithm: Algorithm) -> str | None:
 
 def repeats(algorithm: Algorithm) -> str | None:
     for where, job in _jobs(algorithm).items():
-        if Rig(job).run().trace() != Rig(job).run().trace():
+        if Harness(job).run().trace() != Harness(job).run().trace():
             return (
                 f"two runs with one seed differ on {where}. Draw only from pop.rng, rows.noise "
                 "and rows.uniform"
@@ -67,11 +67,11 @@ def repeats(algorithm: Algorithm) -> str | None:
 
 def resumes(algorithm: Algorithm) -> str | None:
     for where, job in _jobs(algorithm).items():
-        rig = Rig(job)
+        rig = Harness(job)
         while rig.step():
             if len(rig.reports) in (1, 10, 12):
                 rig = rig.resumed()
-        if rig.run().trace() != Rig(job).run().trace():
+        if rig.run().trace() != Harness(job).run().trace():
             return (
                 f"a resumed run differs from an unbroken one on {where}. Keep all that changes "
                 "in slots and pop.state"
@@ -94,7 +94,7 @@ def survives_non_finite(algorithm: Algorithm) -> str | None:
         job, armed = network_job(algorithm, loss=flaky, generations=GENERATIONS), True
     else:
         job = bowl_job(algorithm, holed, evaluations=2000)
-    rig = Rig(job)
+    rig = Harness(job)
     rig.step()
     first = rig.loss
     if 0 <= rig.run().loss < first:
@@ -106,7 +106,7 @@ def takes_refined(algorithm: Algorithm) -> str | None:
     if algorithm.refiner and type(algorithm).hand_over is Algorithm.hand_over:
         return None  # its agents train by themselves, and it never asks for a turn
     refiner = {"optimizer": "adam", "lr": 0.05, "steps": 8, "when": 3}
-    rig = Rig(network_job(algorithm, refiner=refiner, layers="all", generations=200))
+    rig = Harness(network_job(algorithm, refiner=refiner, layers="all", generations=200))
     while rig.step() and not rig.reports[-1].handover:
         pass
     handover = rig.reports[-1].handover
@@ -125,7 +125,7 @@ def takes_refined(algorithm: Algorithm) -> str | None:
 
 def keeps_budget(algorithm: Algorithm) -> str | None:
     for where, job in _jobs(algorithm, 10, generations=None, evaluations=103).items():
-        rig, scored = Rig(job), 0
+        rig, scored = Harness(job), 0
         problem: Any = rig.shards[0].problem
 
         def counted(rows: Tensor, score: Any = problem.score) -> Tensor:
@@ -142,7 +142,7 @@ def keeps_budget(algorithm: Algorithm) -> str | None:
 
 def works_at_smallest(algorithm: Algorithm) -> str | None:
     for where, job in _jobs(algorithm, algorithm.smallest).items():
-        reports = Rig(job).run().reports
+        reports = Harness(job).run().reports
         if reports[-1].evaluations <= reports[0].evaluations:
             return f"with population={algorithm.smallest}, no agent moves on {where}"
     return None
@@ -150,9 +150,9 @@ def works_at_smallest(algorithm: Algorithm) -> str | None:
 
 def splits(algorithm: Algorithm) -> str | None:
     for where, job in _jobs(algorithm).items():
-        alone = Rig(job).run().trace()
+        alone = Harness(job).run().trace()
         for workers in (3,) if job.exact else (2, job.search.population):
-            dealt = Rig(job, workers).run().trace()
+            dealt = Harness(job, workers).run().trace()
             # Agents that are moved together may round differently, unless the job is exact.
             if not np.allclose(dealt, alone, rtol=0 if job.exact else 1e-6, atol=0):
                 return (

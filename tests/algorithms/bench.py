@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from pytest import approx
 
-from distopt.population.crew import LocalCrew
 from distopt.population.handle import Population
 from distopt.population.shard import Shard
+from distopt.population.workers import LocalWorkerGroup
 
 STEP = 0.3
 GENES = range(4)
@@ -69,7 +69,7 @@ class Bench:
         self.algorithm, self.draws = algorithm, Recorder(seed)
         self.shard = Shard(Bowl(), seed, exact=False)
         self.shard.tables = self.draws
-        self.pop = Population(LocalCrew([self.shard]), size, seed, algorithm.noise, False)
+        self.pop = Population(LocalWorkerGroup([self.shard]), size, seed, algorithm.noise, False)
         self.pop.step, self.pop.bounded, self.pop.rng = STEP, bounded, self.draws
         self.pop.reset(4)
         algorithm.start(self.pop)

@@ -13,8 +13,8 @@ import distopt
 from distopt import functions
 from distopt.algorithms import ALGORITHMS
 from distopt.algorithms.operators import roulette, strangers
-from distopt.population.streams import mantegna_sigma
-from distopt.testing.rig import Rig, network_job
+from distopt.population.rng import mantegna_sigma
+from distopt.testing.harness import Harness, network_job
 from tests.algorithms.bench import Bench
 
 SEARCHES = [name for name, kind in ALGORITHMS.items() if not kind.refiner and name != "random"]
@@ -89,7 +89,7 @@ def test_luck_on_changing_batches_does_not_keep_pso_bp_from_handing_over():
     noise = rng.standard_normal((2000, 4)), rng.integers(3, size=2000)
 
     def turns(rule):
-        rig = Rig(network_job(rule, data=noise, batch_size=256, generations=30)).run()
+        rig = Harness(network_job(rule, data=noise, batch_size=256, generations=30)).run()
         return [report.generation for report in rig.reports if report.handover]
 
     assert turns(distopt.PSOBP()) == [10, 20, 30]

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import distopt
-from tests.evaluate import zoo
+from tests.evaluator import zoo
 from tests.helpers import TRAIN, VAL, fit, images, loss_on, same_weights, seeded, tiny_cnn
 
 REFINER = distopt.Refiner("adam", when=6, steps=5)

@@ -10,7 +10,7 @@ from torch import nn
 import distopt
 from distopt.algorithms import ALGORITHMS
 from distopt.models.builtin import MODEL_NAMES
-from distopt.refine.optimizers import CONTRASTIVE, RECIPES
+from distopt.training.optimizers import CONTRASTIVE, RECIPES
 from tests.helpers import TRAIN, VAL, fit, loss_on, resume, same_weights, seeded, tiny_cnn, trace
 
 FAST = distopt.ES(stint=1)

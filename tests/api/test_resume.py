@@ -6,7 +6,7 @@ import pytest
 
 import distopt
 from distopt.algorithms import ALGORITHMS
-from distopt.problems.evaluate.fused import Fused
+from distopt.evaluator.fused import FusedEvaluator
 from tests.helpers import FIVE, VAL, fit, images, loss_on, resume, same_weights, tiny_cnn, trace
 
 
@@ -139,7 +139,9 @@ def test_a_folder_cannot_make_load_run_code(reference, tmp_path, monkeypatch):
 @pytest.mark.parametrize("layers", ["auto", "all"])
 def test_a_looped_run_that_is_resumed_with_auto_is_fused(layers, tmp_path, monkeypatch):
     fit(evaluator="loop", layers=layers, generations=2, out=tmp_path / "run")
-    scored, outputs = [], Fused.outputs
-    monkeypatch.setattr(Fused, "outputs", lambda it, rows: scored.append(rows) or outputs(it, rows))
+    scored, outputs = [], FusedEvaluator.outputs
+    monkeypatch.setattr(
+        FusedEvaluator, "outputs", lambda it, rows: scored.append(rows) or outputs(it, rows)
+    )
     result = resume(tmp_path / "run", evaluator="auto", generations=5)
     assert sum(map(len, scored)) >= result.evaluations - result.history[1]["evaluations"]

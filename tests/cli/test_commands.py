@@ -13,7 +13,7 @@ from PIL import Image
 import distopt
 from distopt import cli
 from distopt.cli.words import read_words
-from distopt.driver import loop
+from distopt.engine import driver as loop
 from tests.helpers import TRAIN, same_weights
 
 QUICK = ["actors=0", "generations=3", "population=4", "batch_size=16", "model=mlp"]

@@ -3,7 +3,7 @@ import pytest
 from distopt.cli.doctor import doctor, examine
 from distopt.devices import gpu
 from distopt.errors import InputError
-from distopt.runtime.placement import PROCESS_BYTES, Node, Request
+from distopt.runtime.placement import PROCESS_BYTES, Node, ResourceRequest
 
 GB = 10**9
 HERE = {"versions": {"python": "3.11.9", "torch": "2.14.1", "pillow": "11"}, "gpus": []}
@@ -43,7 +43,7 @@ def test_mismatches_and_silent_nodes_are_named():
         "b": old,
         "c": None,
     }
-    request = Request(actors=4, population=8, device="cpu", agent_bytes=GB, node_bytes=GB)
+    request = ResourceRequest(actors=4, population=8, device="cpu", agent_bytes=GB, node_bytes=GB)
     values = examine(
         [node("a"), node("b", gpus=1), node("c")], described, HERE["versions"], request
     )
@@ -63,7 +63,7 @@ def test_mismatches_and_silent_nodes_are_named():
 )
 def test_memory_is_weighed_where_the_agents_live(gpus, population, shortage):
     described = {"a": HERE | {"gpus": [("card", 24 * GB)] * gpus}}
-    request = Request(population=population, agent_bytes=GB)
+    request = ResourceRequest(population=population, agent_bytes=GB)
     values = examine([node("a", gpus)], described, HERE["versions"], request)
     assert values["fits"] == (shortage is None)
     assert shortage is None or shortage in values["problems"][0]

@@ -15,8 +15,8 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import distopt
+from distopt.blocks import schedule as network
 from distopt.data import load_data, streams
-from distopt.engine import network
 from distopt.errors import InputError
 from tests.data.helpers import as_tensors, assert_same_data, equal, for_model, pictures, whole
 from tests.helpers import fit

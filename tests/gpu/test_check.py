@@ -6,19 +6,19 @@ import signal
 import pytest
 
 from distopt.errors import InputError
-from distopt.runtime.placement import NodeSeat, Request
+from distopt.runtime.placement import ResourceRequest, WorkerPlacement
 from distopt.runtime.reservation import Reservation, count_reserved
-from tests.driver.watch import settles
+from tests.engine.watch import settles
 from tests.gpu import test_faults
 from tests.helpers import fit
 
-ALL = Request(population=2, device="cuda")
+ALL = ResourceRequest(population=2, device="cuda")
 actors_run = test_faults.actors_run
 
 
 def take(cluster, count, purpose="run"):
     node = cluster.nodes()[0].id
-    taken = Reservation([NodeSeat(node=node, gpu=gpu) for gpu in range(count)], purpose)
+    taken = Reservation([WorkerPlacement(node=node, gpu=gpu) for gpu in range(count)], purpose)
     assert taken.granted(30) and settles(lambda: cluster.nodes()[0].free_gpus, 2 - count) < 2
     return taken
 
@@ -26,17 +26,17 @@ def take(cluster, count, purpose="run"):
 def test_a_bad_gpu_does_not_condemn_a_busy_one(actors_run, cluster):
     other_job, told = take(cluster, 1), []
     actors_run("simulated.card.fault = 'X'")
-    assert cluster.uses_gpus(Request(), told.append) and "cannot be used: X" in told[0]
+    assert cluster.uses_gpus(ResourceRequest(), told.append) and "cannot be used: X" in told[0]
     actors_run()
     other_job.cancel()
-    assert len(cluster.place(ALL).seats) == 1
+    assert len(cluster.place(ALL).placements) == 1
 
 
 def test_a_run_waits_for_another_that_is_checking_the_gpus(actors_run, cluster):
     actors_run()
     other_job, told = take(cluster, 2, "check"), []
     plan = cluster.place(ALL, told.append, on_wait=other_job.cancel)
-    assert told[0].startswith("Waiting up to 600 s") and plan.seats
+    assert told[0].startswith("Waiting up to 600 s") and plan.placements
 
 
 def test_a_signal_ends_a_check_that_hangs_and_frees_the_gpus(actors_run, cluster):

@@ -6,30 +6,32 @@ import pytest
 import torch
 
 from distopt.devices import gpu_arithmetic
-from distopt.problems.evaluate.blocks import UnitBlock
-from distopt.problems.evaluate.check import fastest_way
-from distopt.problems.evaluate.fused import Fused
-from distopt.problems.evaluate.loop import Loop
+from distopt.evaluator.blocks import UnitBlock
+from distopt.evaluator.check import fastest_mode
+from distopt.evaluator.fused import FusedEvaluator
+from distopt.evaluator.loop import LoopEvaluator
 from distopt.profiles import PROFILES
-from tests.evaluate import zoo
-from tests.evaluate.test_fused import BATCH, noise, setup
+from tests.evaluator import zoo
+from tests.evaluator.test_fused import BATCH, noise, setup
 
 
 @pytest.mark.parametrize(("tf32", "tolerance"), [(False, 1e-4), (True, 1e-2)])
 @pytest.mark.parametrize("make", zoo.FUSED)
 @torch.no_grad()
 def test_every_block_of_every_network_gives_the_cpus_outputs(gpu, make, tf32, tolerance):
-    (host, blocks), (tapes, _), batch = setup(make), setup(make, gpu), BATCH.to(gpu)
+    (host, blocks), (traces, _), batch = setup(make), setup(make, gpu), BATCH.to(gpu)
     with gpu_arithmetic(gpu):
-        assert fastest_way(tapes, blocks[0], batch) == (zoo.FUSED[make], "")
+        assert fastest_mode(traces, blocks[0], batch) == (zoo.FUSED[make], "")
     for block in blocks:
         rows = noise(5, block)
-        expected = torch.cat(list(Loop(host.module, host.parameters, block, BATCH).outputs(rows)))
+        expected = torch.cat(
+            list(LoopEvaluator(host.module, host.parameters, block, BATCH).outputs(rows))
+        )
         if isinstance(block, UnitBlock):
             block = replace(block, basis=block.basis.to(gpu), offset=block.offset.to(gpu))
         options = {"split": zoo.FUSED[make] == "tiled", "room": PROFILES["cuda"].activation_tile}
         with gpu_arithmetic(gpu, tf32):
-            fused = Fused(tapes, block, batch, **options)
+            fused = FusedEvaluator(traces, block, batch, **options)
             first, again = (torch.cat(list(fused.outputs(rows.to(gpu)))).cpu() for _ in range(2))
         assert (first - expected).norm() < tolerance * expected.norm()
         assert torch.equal(first, again)

@@ -12,10 +12,10 @@ from torch import nn
 
 import distopt
 from distopt.cli.doctor import doctor
-from distopt.population.crew import Seat
+from distopt.population.workers import WorkerContext
 from distopt.runtime.gpus import Gpus
-from distopt.runtime.member import Member, decode
-from tests.driver.hazards import Trap
+from distopt.runtime.serving import Member, decode
+from tests.engine.hazards import Trap
 from tests.gpu import simulated
 from tests.helpers import fit, images, loss_on, resume, seeded, tiny_cnn, trace
 
@@ -147,8 +147,8 @@ def test_waiting_for_a_hung_gpu_does_not_count_as_work(card):
     member = Member()
     member.load(pickle.dumps(repr), [])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("distopt.runtime.member.keep_freed_memory", lambda: None)
-        decode(member.seat(pickle.dumps(Seat(device="cuda"))))
+        patch.setattr("distopt.runtime.serving.keep_freed_memory", lambda: None)
+        decode(member.seat(pickle.dumps(WorkerContext(device="cuda"))))
     assert spin() > 0
     card.hung = True
     assert spin() == 0

@@ -13,8 +13,8 @@ import distopt
 from distopt import devices
 from distopt.algorithms import ALGORITHMS
 from distopt.cli.doctor import doctor
-from distopt.refine.optimizers import CONTRASTIVE, RECIPES
-from tests.evaluate import zoo
+from distopt.training.optimizers import CONTRASTIVE, RECIPES
+from tests.evaluator import zoo
 from tests.helpers import TRAIN, VAL, fit, loss_on, resume, same_weights, seeded, tiny_cnn, trace
 
 COLOUR = [(x.repeat(1, 3, 1, 1), y) for x, y in (TRAIN, VAL)]

@@ -15,11 +15,11 @@ from sibling import Stem
 from torch import nn
 
 import distopt
-from distopt.driver.samples import take_samples
-from distopt.runtime.placement import Request
+from distopt.engine.samples import take_samples
+from distopt.runtime.executor import RayExecutor
+from distopt.runtime.placement import ResourceRequest
 from distopt.runtime.session import open_cluster
-from distopt.runtime.team import Team
-from tests.driver.watch import demanded, saving_every, settles, watching
+from tests.engine.watch import demanded, saving_every, settles, watching
 from tests.gpu import simulated
 from tests.helpers import fit, resume, same_weights, seeded, trace
 from tests.hosts.harness import hostctl
@@ -93,16 +93,16 @@ def share_gpus():
     """The GPUs are declared to Ray, and simulated."""
     simulated.reach_actors()
     with open_cluster(None) as cluster:
-        plan = cluster.place(Request(6, population=8, gpus=5))
-        with Team(cluster, plan, None, toys.Holder, toys.Boss) as team:
-            seats = team.call("each", look_around)
+        plan = cluster.place(ResourceRequest(6, population=8, gpus=5))
+        with RayExecutor(cluster, plan, None, toys.Holder, toys.Boss) as team:
+            placements = team.call("each", look_around)
             before = [hostctl("bytes", host)[1] for host in (1, 2)]
             team.call("do", lend_from_host3)
             after = [hostctl("bytes", host)[1] for host in (1, 2)]
             refused = refusals(team)
     return {
         "refused": refused,
-        "seats": seats,
+        "seats": placements,
         "received": [(b - a) / LOANS for a, b in zip(before, after, strict=True)],
         "autoscaling": cluster.autoscaling,
         "still connected": ray.is_initialized(),
@@ -144,7 +144,7 @@ def waiting_driver(findings):
 
     os.environ["KUBERAY_GEN_RAY_START_CMD"] = "ray start --head --no-monitor --block"
     with open_cluster(None) as cluster:  # Its memory fits no node, and nor do its threads.
-        cluster.place(Request(3, 3, "cpu", threads=3, actor_bytes=10**15), on_wait=die)
+        cluster.place(ResourceRequest(3, 3, "cpu", threads=3, actor_bytes=10**15), on_wait=die)
 
 
 def main():

@@ -11,8 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import distopt
 from distopt import RBM
 from distopt.data.arrays import ArraySource
-from distopt.problems.objectives import resolve_objective
-from distopt.refine.trainer import Trainer
+from distopt.objectives.losses import resolve_objective
+from distopt.training.trainer import Trainer
 
 QUIET = {"actors": 0, "out": False, "progress": False}
 

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distopt.errors import RunError
-from distopt.population.crew import LocalCrew
 from distopt.population.handle import BudgetSpent, Population
+from distopt.population.rng import mantegna_sigma
 from distopt.population.rows import Rows
 from distopt.population.shard import Shard
-from distopt.population.streams import mantegna_sigma
+from distopt.population.workers import LocalWorkerGroup
 
 
 class Squares:
@@ -21,7 +21,7 @@ class Squares:
         return rows.square().sum(1)
 
 
-class CountingCrew(LocalCrew):
+class CountingCrew(LocalWorkerGroup):
     trips = lent = 0
 
     def send(self, worker, orders, parcels, lends):

@@ -10,10 +10,10 @@ import pytest
 
 import distopt
 from distopt.cli.train import train
-from distopt.driver.loop import Driver
+from distopt.engine.driver import Driver
 from distopt.runs import locks
 from distopt.runs.journal import Journal
-from tests.driver.watch import saving_every
+from tests.engine.watch import saving_every
 from tests.helpers import TRAIN, same_weights
 
 CHANGES = [

@@ -8,7 +8,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
-from distopt.report import Handover, Moves, Portrait, Report
+from distopt.report import Handover, Moves, Report, Summaries
 from distopt.runs.folder import RunFolder
 from distopt.runs.log import RunLog
 
@@ -167,7 +167,7 @@ def test_portraits_take_any_values(folder, events):
     histograms = {"lost": np.full(3, np.nan), "flat": np.array([1e30, 1e30, np.inf])}
     images = {f"filters/{c}": np.arange(c * 72.0).reshape(8, c, 3, 3) for c in (1, 3, 5)}
     with opened(folder, {}, 0) as log:
-        log.portrait(3, Portrait(histograms, images | {"blank": np.full((1, 1, 2, 2), np.nan)}))
+        log.summaries(3, Summaries(histograms, images | {"blank": np.full((1, 1, 2, 2), np.nan)}))
     tags = events()
     assert "weights/lost" not in tags
     assert sum(tags["weights/flat"][3].histo.bucket) == 2

@@ -14,7 +14,7 @@ from torch import nn
 import distopt
 from distopt.runs import history
 from distopt.runs.storage import Storage
-from tests.driver.watch import saving_every
+from tests.engine.watch import saving_every
 from tests.helpers import VAL, fit, loss_on, resume, same_weights, tiny_cnn, trace
 
 

@@ -76,7 +76,7 @@ def bucket(gate):
 
 KILLED = """
 import os, signal, sys, distopt
-from distopt.driver.pace import Pace
+from distopt.engine.timer import Pace
 Pace.due = lambda *_: True
 def kill(report):
     if report.generation == 4:

@@ -7,9 +7,9 @@ import threading
 
 import ray  # noqa: F401  Importing it first must not undo the isolation.
 
-from distopt.runtime.placement import Request
+from distopt.runtime.executor import RayExecutor
+from distopt.runtime.placement import ResourceRequest
 from distopt.runtime.session import open_cluster
-from distopt.runtime.team import Team
 from tests.runtime.toys import Boss, Holder
 
 signals = []
@@ -20,8 +20,8 @@ variables = dict(os.environ)
 
 def run():
     with open_cluster(None) as cluster:
-        plan = cluster.place(Request(1, device="cpu"))
-        with Team(cluster, plan, None, Holder, Boss) as team:
+        plan = cluster.place(ResourceRequest(1, device="cpu"))
+        with RayExecutor(cluster, plan, None, Holder, Boss) as team:
             print(cluster.address, flush=True)
             sys.stdin.readline()
             print(team.call("follow", 3), flush=True)

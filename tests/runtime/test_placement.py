@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distopt.errors import InputError
-from distopt.runtime.placement import CONTEXT_BYTES, Node, Request, plan
+from distopt.runtime.placement import CONTEXT_BYTES, Node, ResourceRequest, plan
 
 GB = 10**9
 
@@ -19,7 +19,7 @@ def nodes(*cores, gpus=0, memory=1000 * GB):
 
 
 def shape(chosen):
-    return [(seat.node, seat.threads) for seat in chosen.seats]
+    return [(seat.node, seat.threads) for seat in chosen.placements]
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
@@ -27,7 +27,7 @@ def shape(chosen):
     cores=st.lists(st.integers(1, 16), min_size=1, max_size=5),
     gpus=st.integers(0, 4),
     request=st.builds(
-        Request,
+        ResourceRequest,
         actors=st.sampled_from(["auto", "per-agent"]) | st.integers(1, 40),
         population=st.integers(1, 70),
         gpus=st.none(),
@@ -37,56 +37,57 @@ def shape(chosen):
 def test_a_plan_fits_and_is_even(cores, gpus, request):
     cluster = nodes(*cores, gpus=gpus)
     chosen = plan(cluster, request)
-    assert [seat.index for seat in chosen.seats] == list(range(len(chosen.seats)))
-    assert 1 <= len(chosen.seats) <= request.population
+    assert [seat.rank for seat in chosen.placements] == list(range(len(chosen.placements)))
+    assert 1 <= len(chosen.placements) <= request.population
     if isinstance(request.actors, int):
-        assert len(chosen.seats) == min(request.actors, request.population)
+        assert len(chosen.placements) == min(request.actors, request.population)
     for node in cluster:
-        seats = [seat for seat in chosen.seats if seat.node == node.id]
-        threads = sum(seat.threads for seat in seats)
+        placements = [seat for seat in chosen.placements if seat.node == node.id]
+        threads = sum(seat.threads for seat in placements)
         assert chosen.taken(node.id)[0] <= node.cpus + 1e-9
-        assert threads <= max(node.cpus, len(seats))
-        assert all(seat.host_threads == threads for seat in seats)
+        assert threads <= max(node.cpus, len(placements))
+        assert all(seat.host_threads == threads for seat in placements)
         if gpus:
-            per_gpu = [sum(seat.gpu == gpu for seat in seats) for gpu in range(gpus)]
-            assert sum(per_gpu) == len(seats) and max(per_gpu) - min(per_gpu) <= 1
+            per_gpu = [sum(seat.gpu == gpu for seat in placements) for gpu in range(gpus)]
+            assert sum(per_gpu) == len(placements) and max(per_gpu) - min(per_gpu) <= 1
     if gpus or len(set(cores)) == 1:
-        counts = [sum(seat.node == node.id for seat in chosen.seats) for node in cluster]
+        counts = [sum(seat.node == node.id for seat in chosen.placements) for node in cluster]
         assert max(counts) - min(counts) <= 1
 
 
 def test_auto_takes_only_the_cores_that_the_work_justifies():
-    assert shape(plan(nodes(64), Request(population=32, useful_cores=3))) == [("n0", 1)] * 3
-    assert shape(plan(nodes(64), Request(population=2, useful_cores=8))) == [("n0", 4)] * 2
+    assert shape(plan(nodes(64), ResourceRequest(population=32, useful_cores=3))) == [("n0", 1)] * 3
+    assert shape(plan(nodes(64), ResourceRequest(population=2, useful_cores=8))) == [("n0", 4)] * 2
     assert (
-        shape(plan(nodes(8), Request(population=9, useful_cores=8, threads=4))) == [("n0", 4)] * 2
+        shape(plan(nodes(8), ResourceRequest(population=9, useful_cores=8, threads=4)))
+        == [("n0", 4)] * 2
     )
 
 
 def test_crowded_nodes_are_loaded_by_their_cores():
-    seats = plan(nodes(2, 6), Request("per-agent", 16)).seats
-    assert Counter(seat.node for seat in seats) == {"n0": 4, "n1": 12}
+    placements = plan(nodes(2, 6), ResourceRequest("per-agent", 16)).placements
+    assert Counter(seat.node for seat in placements) == {"n0": 4, "n1": 12}
 
 
 def test_gpus_is_a_limit_that_is_spread_over_nodes():
-    seats = plan(nodes(8, 8, gpus=4), Request(population=64, gpus=3)).seats
-    assert [(seat.node, seat.gpu) for seat in seats] == [("n0", 0), ("n0", 1), ("n1", 0)]
-    assert plan(nodes(8, gpus=4), Request(gpus=0)).seats[0].device == "cpu"
+    placements = plan(nodes(8, 8, gpus=4), ResourceRequest(population=64, gpus=3)).placements
+    assert [(seat.node, seat.gpu) for seat in placements] == [("n0", 0), ("n0", 1), ("n1", 0)]
+    assert plan(nodes(8, gpus=4), ResourceRequest(gpus=0)).placements[0].device == "cpu"
 
 
 @pytest.mark.parametrize("asked", [{"device": "cuda"}, {"gpus": 2}])
 def test_a_missing_gpu_is_named(asked):
     with pytest.raises(InputError, match=r"asks for a GPU .* 0 GPUs .* 4 cores"):
-        plan(nodes(4), Request(**asked))
+        plan(nodes(4), ResourceRequest(**asked))
 
 
 def test_short_memory_means_fewer_actors_or_an_error():
     small = nodes(8, memory=2 * GB)
     sizes = {"population": 8, "useful_cores": 8, "agent_bytes": GB // 10, "node_bytes": GB // 2}
-    assert len(plan(small, Request(**sizes)).seats) == 2
-    assert len(plan(small, Request(8, **sizes), lenient=True).seats) == 2
+    assert len(plan(small, ResourceRequest(**sizes)).placements) == 2
+    assert len(plan(small, ResourceRequest(8, **sizes), lenient=True).placements) == 2
     with pytest.raises(InputError, match=r"8 agents in 8 actor.* free 2\.0 GB on host0"):
-        plan(small, Request(8, **sizes))
+        plan(small, ResourceRequest(8, **sizes))
 
 
 def test_planning_and_local_teams_do_not_import_ray():
@@ -97,10 +98,10 @@ def test_planning_and_local_teams_do_not_import_ray():
 
 def test_gpus_that_are_too_small_are_refused_with_their_contexts_counted():
     node = Node("a", "host", 64, 64, 2, 2, 1000 * GB, 1000 * GB, gpu_memory=24 * GB - CONTEXT_BYTES)
-    assert len(plan([node], Request(3, population=33, agent_bytes=GB)).seats) == 3
+    assert len(plan([node], ResourceRequest(3, population=33, agent_bytes=GB)).placements) == 3
     with pytest.raises(InputError, match=r"2 actor.* need 25\.6 GB .* 24\.0 GB are free"):
-        plan([node], Request(3, population=36, agent_bytes=GB))
-    crowded = Request("per-agent", population=64)
+        plan([node], ResourceRequest(3, population=36, agent_bytes=GB))
+    crowded = ResourceRequest("per-agent", population=64)
     with pytest.raises(InputError, match=r"32 actor.* CUDA context .* fewer actors"):
         plan([node], crowded)
-    assert len(plan([node], crowded, lenient=True).seats) == 2 * 24 * GB // CONTEXT_BYTES
+    assert len(plan([node], crowded, lenient=True).placements) == 2 * 24 * GB // CONTEXT_BYTES

@@ -11,23 +11,23 @@ import pytest
 import torch
 
 from distopt.errors import InputError, RunError
-from distopt.population.crew import Seat
-from distopt.runtime.faults import Lost
-from distopt.runtime.local import LocalTeam
-from distopt.runtime.patience import Patience
-from distopt.runtime.placement import Request
+from distopt.population.workers import WorkerContext
+from distopt.runtime.executor import RayExecutor
+from distopt.runtime.faults import WorkerLostError
+from distopt.runtime.local import LocalExecutor
+from distopt.runtime.placement import ResourceRequest
 from distopt.runtime.session import open_cluster
-from distopt.runtime.team import Team
+from distopt.runtime.timeouts import Timeouts
 from tests.runtime.toys import Boss, Holder, absorb, hold_the_lock, pid
 
 
 def start(cluster, actors=2, cargo=None, worker=Holder, boss=Boss, **request):
-    seats = cluster.place(Request(actors, population=8, device="cpu", **request))
-    return Team(cluster, seats, cargo, worker, boss)
+    placements = cluster.place(ResourceRequest(actors, population=8, device="cpu", **request))
+    return RayExecutor(cluster, placements, cargo, worker, boss)
 
 
 def local(actors=2):
-    return LocalTeam([Seat(index) for index in range(actors)], None, Holder, Boss)
+    return LocalExecutor([WorkerContext(index) for index in range(actors)], None, Holder, Boss)
 
 
 def test_actors_do_what_a_local_team_does(cluster):
@@ -64,7 +64,7 @@ def test_actors_get_their_threads_and_the_users_surroundings(cluster):
 
 def test_a_local_team_restores_torchs_threads():
     before = torch.get_num_threads()
-    with LocalTeam([Seat(threads=before + 1)], None, Holder, Boss):
+    with LocalExecutor([WorkerContext(threads=before + 1)], None, Holder, Boss):
         assert torch.get_num_threads() == before + 1
     assert torch.get_num_threads() == before
 
@@ -99,7 +99,7 @@ def test_a_team_that_cannot_start_says_why(cluster):
         start(cluster, worker=lambda *_: 1 / 0)
     with pytest.raises(InputError, match=r"cannot be sent to the actors.*lock"):
         start(cluster, cargo=threading.Lock())
-    with pytest.raises(Lost):
+    with pytest.raises(WorkerLostError):
         start(cluster, worker=lambda *_: os._exit(1))
 
 
@@ -127,7 +127,7 @@ def test_a_call_may_hold_the_interpreter_lock_but_not_be_stopped(cluster, monkey
         assert team.call("each", lambda *_: hold_the_lock(2) or "done") == ["done"]
         stop = threading.Timer(1, os.kill, (team.pids.workers[0].pid, signal.SIGSTOP))
         stop.start()
-        with pytest.raises(Lost, match=r"Actor 0 on .* its process is stopped"):
+        with pytest.raises(WorkerLostError, match=r"Actor 0 on .* its process is stopped"):
             team.call("each", lambda *_: hold_the_lock(600))
 
 
@@ -140,29 +140,29 @@ def test_computing_under_the_interpreter_lock_counts_as_work(cluster, monkeypatc
         return waited > 1 and seconds < idle[-2]
 
     with start(cluster, 1) as team:
-        monkeypatch.setattr(Patience, "overdue", overdue)
-        with pytest.raises(Lost, match="taken for hung"):
+        monkeypatch.setattr(Timeouts, "overdue", overdue)
+        with pytest.raises(WorkerLostError, match="taken for hung"):
             team.call("each", lambda *_: sum(range(10**15)))
     assert idle[-1] == 0
 
 
 def test_a_call_that_answers_pings_and_never_ends_is_lost(cluster, monkeypatch):
     with start(cluster, 1) as team:
-        monkeypatch.setattr(Patience, "overdue", lambda self, waited, idle: idle >= 1)
-        with pytest.raises(Lost, match="taken for hung"):
+        monkeypatch.setattr(Timeouts, "overdue", lambda self, waited, idle: idle >= 1)
+        with pytest.raises(WorkerLostError, match="taken for hung"):
             team.call("each", lambda *_: time.sleep(1000))
 
 
 def test_deadlines_spare_computing_and_adapt(monkeypatch):
     monkeypatch.delenv("DISTOPT_PATIENCE", raising=False)
-    patience = Patience()
+    patience = Timeouts()
     assert not patience.overdue(waited=3600, idle=0)
     assert patience.overdue(waited=400, idle=400) and patience.overdue(waited=10**5, idle=0)
     patience.note(200)
     assert not patience.overdue(waited=400, idle=400)
     monkeypatch.setenv("DISTOPT_PATIENCE", "soon")
     with pytest.raises(InputError, match="DISTOPT_PATIENCE"):
-        Patience()
+        Timeouts()
 
 
 def test_threads_share_a_cluster_and_wait_for_cores(cluster):

@@ -11,11 +11,11 @@ class Holder:
 
     def __init__(self, cargo, seat):
         self.cargo, self.seat = cargo, seat
-        self.row = np.full(11_274, seat.index, np.float32)
+        self.row = np.full(11_274, seat.rank, np.float32)
 
     def run(self, orders, imports):
         replies = [order(self, imports) for order in orders]
-        return replies, {self.seat.index: self.row.copy()}
+        return replies, {self.seat.rank: self.row.copy()}
 
     def do(self, function):
         return function(self)

@@ -1,0 +1,1 @@
+"""`compare`: algorithms side by side over seeds, with statistics and a report."""

@@ -1,0 +1,83 @@
+"""How many of a comparison's runs go on at once, and running them so."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
+
+from distopt.report import Report
+from distopt.runtime.placement import Allocation, ResourceRequest, host_bytes
+from distopt.runtime.signals import Interrupted, Signals
+
+Task = Callable[[list[Callable[[Report], None]]], None]
+"""Makes one run, with these callbacks added."""
+
+
+class _CalledOff(Exception):
+    """Raised in a callback, it makes the run save a checkpoint and end without a result."""
+
+
+def count_lanes(plan: Allocation, request: ResourceRequest, timed: bool) -> int:
+    """How many such runs fit side by side, each with all that it gets alone.
+
+    Timed runs on CPUs go one at a time: even separate cores share caches and memory.
+    """
+    cores, gpus = map(sum, zip(*(plan.taken(node.id) for node in plan.nodes), strict=True))
+    if timed and not gpus:
+        return 1
+    actors = len(plan.placements)
+    memory = actors * (host_bytes(request, actors, gpus > 0) + request.node_bytes)
+    room = [sum(node.free_memory for node in plan.nodes) / memory]
+    if cores:
+        room.append(sum(node.free_cpus for node in plan.nodes) / cores)
+    if gpus:
+        room.append(sum(node.free_gpus for node in plan.nodes) / gpus)
+    return max(1, int(min(room)))
+
+
+def run_all(tasks: Sequence[Task], lanes: int) -> None:
+    """After a signal or an exception, the runs under way are saved and no more begin."""
+    if lanes == 1:
+        for task in tasks:
+            task([])
+        return
+    # Runs start one at a time, because building a model borrows the global random generators.
+    starting, broken = threading.Lock(), threading.Event()
+    under_way: set[int] = set()
+
+    def attend(task: Task) -> None:
+        def watch(_: Report | None) -> None:
+            if signals.number or broken.is_set():
+                raise _CalledOff
+
+        with ExitStack() as start:
+            start.enter_context(starting)
+            watch(None)
+            under_way.add(threading.get_ident())
+            try:
+                task([lambda _: start.close(), watch])
+            finally:
+                under_way.discard(threading.get_ident())
+
+    def await_all(futures: list[Future[None]]) -> None:
+        for future in as_completed(futures):
+            if not isinstance(future.exception(), _CalledOff):
+                future.result()
+
+    with Signals() as signals, ThreadPoolExecutor(lanes) as pool:
+        try:
+            signals.interruptible(await_all, [pool.submit(attend, task) for task in tasks])
+        except Interrupted:
+            for thread in list(under_way):
+                _interrupt(thread)
+        finally:
+            broken.set()
+    signals.deliver()
+
+
+def _interrupt(thread: int) -> None:
+    """Signals reach only the main thread. Another gets this when its wait for Ray next wakes."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(
+        ctypes.c_ulong(thread), ctypes.py_object(KeyboardInterrupt)
+    )

@@ -1,0 +1,157 @@
+"""A comparison's findings, worked out from the records of its runs."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from statistics import fmean
+from typing import Any
+
+from distopt.api.settings import LIMITS
+from distopt.comparison import statistics
+from distopt.comparison.archive import Run, Study
+from distopt.comparison.statistics import TOO_FEW, Friedman, Pair
+
+OVERRUN = 1.1
+"""A run that spends more than this multiple of the budget is pointed out."""
+FRIEDMAN_SEEDS = 5
+"""With fewer, the chi-squared approximation is poor."""
+_AVERAGED = "val_loss val_accuracy test_loss test_accuracy examples gradient_steps seconds".split()
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One entry over its seeds. Means are of the runs that finished."""
+
+    label: str
+    runs: int
+    failed: int
+    mean: float | None
+    low: float | None
+    high: float | None
+    """The ranked figure's mean and 95% interval."""
+    rank: float | None
+    means: dict[str, float | None]
+    """Losses, accuracies, `examples`, `gradient_steps` and `seconds`."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What `compare` returns. `results.json` holds the same."""
+
+    out: str | None
+    figure: str
+    """What is ranked: `test_accuracy`, `test_loss`, `val_accuracy` or `val_loss`."""
+    maximize: bool
+    budget: dict[str, float]
+    summary: list[Standing]
+    """The best mean first."""
+    friedman: Friedman
+    pairs: list[Pair] = field(repr=False)
+    notes: list[str]
+    """What the tests say, and anything that limits the comparison."""
+    runs: list[Run] = field(repr=False)
+    study: Study = field(repr=False)
+
+    @property
+    def title(self) -> str:
+        """The ranked figure, in words."""
+        split, measure = self.figure.split("_")
+        measure = "score" if self.maximize and measure == "loss" else measure
+        return f"{'Test' if split == 'test' else 'Validation'} {measure}"
+
+    @property
+    def caption(self) -> str:
+        [(limit, amount)] = self.budget.items()
+        direction = "higher" if self.maximize else "lower"
+        return f"{self.title} after {amount:,.12g} {limit} a run; {direction} is better."
+
+    def figures(self) -> dict[str, Any]:
+        """As JSON values."""
+        runs = [run.model_dump() for run in self.runs]
+        return asdict(self) | {"runs": runs, "study": self.study.model_dump()}
+
+
+def conclude(study: Study, runs: list[Run], measure: str, out: str | None) -> Comparison:
+    """`measure` is `accuracy` or `loss`. It is that of the test data if there is any."""
+    figure = f"{'test' if 'test data' in study.settings else 'val'}_{measure}"
+    maximize = measure == "accuracy" or study.settings["maximize"]
+    groups: dict[str, list[Run]] = {}
+    for run in runs:
+        groups.setdefault(run.label, []).append(run)
+    scores = {
+        label: {run.seed: run.figures.get(figure) for run in group}
+        for label, group in groups.items()
+    }
+    friedman = statistics.friedman(scores, maximize)
+    summary = [_standing(group, figure, friedman) for group in groups.values()]
+    summary.sort(key=lambda row: (row.mean is None, (row.mean or 0) * (-1 if maximize else 1)))
+    pairs = statistics.pairwise({row.label: scores[row.label] for row in summary}, maximize)
+    budget = {name: study.settings[name] for name in LIMITS if study.settings.get(name)}
+    notes = [*_verdicts(friedman, pairs), *_caveats(study, runs, summary, figure, budget)]
+    return Comparison(out, figure, maximize, budget, summary, friedman, pairs, notes, runs, study)
+
+
+def _standing(group: list[Run], figure: str, friedman: Friedman) -> Standing:
+    def values(name: str) -> list[float]:
+        return [run.figures[name] for run in group if run.figures.get(name) is not None]
+
+    label, finished = group[0].label, values(figure)
+    bounds = (0.0, 1.0) if figure.endswith("accuracy") else ()
+    return Standing(
+        label=label,
+        runs=len(finished),
+        failed=len(group) - len(finished),
+        **asdict(statistics.estimate(finished, *bounds)),
+        rank=friedman.ranks.get(label),
+        means={name: fmean(values(name)) if values(name) else None for name in _AVERAGED},
+    )
+
+
+def _verdicts(friedman: Friedman, pairs: list[Pair]) -> list[str]:
+    notes = []
+    if friedman.p is not None:
+        test = f"Friedman test on {friedman.seeds} seeds: p = {friedman.p:.2g}."
+        if friedman.seeds < FRIEDMAN_SEEDS:
+            notes.append(f"{test} That is too few seeds to rely on it.")
+        elif friedman.p <= statistics.ALPHA:
+            notes.append(f"{test} The entries do not all perform alike.")
+        else:
+            notes.append(f"{test} The ranks may differ by chance.")
+    elif len(friedman.ranks) != 2 and pairs:
+        notes.append("Too few seeds for a Friedman test: it takes two that every entry has.")
+    blind = sum(pair.verdict == TOO_FEW for pair in pairs)
+    if blind < len(pairs):
+        clear = sum(pair.verdict not in (TOO_FEW, statistics.UNCLEAR) for pair in pairs)
+        notes.append(f"{clear} of {len(pairs)} pairs differ at the 5% level (Wilcoxon, Holm).")
+    if blind:
+        notes.append(
+            f"Too few seeds to tell {blind} of {len(pairs)} pairs apart (Wilcoxon, Holm): "
+            f"it takes {statistics.seeds_needed(len(pairs))} seeds, even if one side always wins."
+        )
+    return notes
+
+
+def _caveats(
+    study: Study, runs: list[Run], summary: list[Standing], figure: str, budget: dict[str, float]
+) -> list[str]:
+    def among(test: Callable[[Run], bool]) -> str:
+        return ", ".join(dict.fromkeys(run.label for run in runs if run.figures and test(run)))
+
+    [(limit, amount)] = budget.items()
+    notes = []
+    if waiting := sum(len(entry.seeds) for entry in study.entries.values()) - len(runs):
+        notes.append(f"{waiting} run(s) have not ended, and are left out.")
+    if failed := sum(row.failed for row in summary):
+        notes.append(f"{failed} run(s) failed. They rank last, and are left out of the means.")
+    if len({frozenset(r.seed for r in runs if r.label == row.label) for row in summary}) > 1:
+        notes.append("The entries have unequal seeds. Ranks and tests use those that they share.")
+    if labels := among(lambda run: run.figures[limit] > OVERRUN * amount):
+        notes.append(f"More than {OVERRUN - 1:.0%} over the budget: {labels}.")
+    if labels := among(lambda run: run.figures["stopped_by"] != limit):
+        notes.append(f"Stopped before the budget was spent: {labels}.")
+    if len(machines := sorted({run.hardware for run in runs})) > 1:
+        notes.append(f"Times come from different hardware: {'; '.join(machines)}.")
+    if limit != "seconds" and any(run.lanes > 1 for run in runs):
+        notes.append("Runs went side by side, so their times are rough. parallel=1 avoids that.")
+    if figure.startswith("val"):
+        notes.append("There is no test data. Validation chose each model, so it flatters them.")
+    return notes

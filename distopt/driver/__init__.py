@@ -1,1 +1,0 @@
-"""The process that the user started: it asks for generations, and keeps the record."""

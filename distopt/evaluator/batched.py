@@ -1,0 +1,297 @@
+"""Torch calls for many candidates at once.
+
+A `Stack` holds `[n, batch, channels, ...]`. Convolutions fold the candidates into the channel axis
+of a channels-last tensor, so its memory runs batch, height, width, candidate, channel. A call
+without a rule here goes through `torch.vmap`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from distopt.evaluator.trace import pick, substitute
+
+POINTWISE = frozenset(
+    "relu relu6 leaky_relu elu selu celu gelu silu mish tanh sigmoid hardtanh hardswish "
+    "hardsigmoid softplus softsign sign abs neg square clamp clip".split()
+)
+POOLS = frozenset("max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d".split())
+SMALL_FILTERS = 1 << 13
+
+
+@dataclass(slots=True)
+class Stack:
+    """A value that differs between candidates: `[n, *shape]`, or a tuple of such."""
+
+    data: Any
+
+
+def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`function` on arguments of which any may be a `Stack`. If none is, neither is the result."""
+    if rule := _RULES.get(function):
+        result = rule(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+    stacks: list[Stack] = []
+    substitute((args, kwargs), Stack, stacks.append)
+    if not stacks:
+        return function(*args, **kwargs)
+    name = function.__name__
+    if len(stacks) == 1 and args and args[0] is stacks[0]:
+        data = stacks[0].data
+        if function is pick or (name in POINTWISE and not any(map(torch.is_tensor, args))):
+            return Stack(function(data, *args[1:], **kwargs))
+        if name in POOLS and data.ndim == 5:
+            if data.stride(0) < data.stride(1):
+                return _unfold(function(_fold(data), *args[1:], **kwargs), len(data))
+            return _image_wise(data, lambda images: function(images, *args[1:], **kwargs))
+
+    def single(*values: Tensor) -> Any:
+        supply = iter(values)
+        own_args, own_kwargs = substitute((args, kwargs), Stack, lambda _: next(supply))
+        return function(*own_args, **own_kwargs)
+
+    return Stack(torch.vmap(single)(*(stack.data for stack in stacks)))
+
+
+def channels_last(images: Tensor) -> Tensor:
+    return images.to(memory_format=torch.channels_last)
+
+
+def _fold(data: Tensor) -> Tensor:
+    """`[n, B, C, ...]` as `[B, n * C, ...]`."""
+    if data.ndim != 5:
+        return data.transpose(0, 1).flatten(1, 2)
+    return data.permute(1, 3, 4, 0, 2).flatten(3).contiguous().permute(0, 3, 1, 2)
+
+
+def _unfold(folded: Tensor, count: int) -> Stack:
+    return Stack(folded.unflatten(1, (count, -1)).transpose(0, 1))
+
+
+def _image_wise(data: Tensor, function: Callable[[Tensor], Tensor]) -> Stack:
+    """A function with shared weights, on all candidates' images as one batch."""
+    images = data.permute(0, 1, 3, 4, 2).contiguous().flatten(0, 1).permute(0, 3, 1, 2)
+    return Stack(function(images).unflatten(0, data.shape[:2]))
+
+
+def _each(value: Tensor | Stack | None, count: int) -> Any:
+    """A parameter for every candidate, end to end."""
+    if isinstance(value, Stack):
+        return value.data.flatten(0, 1)
+    return None if value is None else torch.cat([value] * count)
+
+
+def _count(*values: Any) -> int:
+    """The number of candidates, or 0 if all values are shared."""
+    return next((len(value.data) for value in values if isinstance(value, Stack)), 0)
+
+
+def _rank(value: Tensor | Stack) -> int:
+    return value.data.ndim - 1 if isinstance(value, Stack) else value.ndim
+
+
+def conv2d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    if _rank(input) != 4:
+        return NotImplemented
+
+    def convolve(images: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
+        images, weight = channels_last(images), channels_last(weight)
+        return F.conv2d(images, weight, bias, stride, padding, dilation, groups)
+
+    count = _count(weight, bias)
+    if not count and isinstance(input, Stack) and weight.numel() <= SMALL_FILTERS:
+        count = len(input.data)  # copies of so few weights cost less than another layout
+    if not count:
+        if isinstance(input, Stack):
+            return _image_wise(input.data, lambda images: convolve(images, weight, bias, groups))
+        return convolve(input, weight, bias, groups)
+    weight, bias = _each(weight, count), _each(bias, count)
+    if isinstance(input, Stack):
+        return _unfold(convolve(_fold(input.data), weight, bias, count * groups), count)
+    if groups == 1:  # one wide convolution of the shared input
+        return _unfold(convolve(input, weight, bias, 1), count)
+    return _unfold(convolve(input.repeat(1, count, 1, 1), weight, bias, count * groups), count)
+
+
+def conv_transpose2d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Any:
+    count = _count(input, weight, bias)
+    if not count or _rank(input) != 4:
+        return NotImplemented
+    filters = _each(weight, count)
+    if isinstance(input, Stack) or groups > 1:
+        images = _fold(input.data) if isinstance(input, Stack) else input.repeat(1, count, 1, 1)
+        groups *= count
+    else:  # one wide convolution of the shared input
+        images, filters = input, filters.unflatten(0, (count, -1)).transpose(0, 1).flatten(1, 2)
+    arguments = channels_last(images), channels_last(filters), _each(bias, count)
+    settings = stride, padding, output_padding, groups, dilation
+    return _unfold(F.conv_transpose2d(*arguments, *settings), count)
+
+
+def linear(input: Any, weight: Any, bias: Any = None) -> Any:
+    """Results have the batch as their fastest axis, which suits a loss over a few classes."""
+    count = _count(input, weight, bias)
+    if not count or _rank(input) != 2 or _rank(weight) != 2:
+        return NotImplemented
+    weights = weight.data if isinstance(weight, Stack) else weight.expand(count, -1, -1)
+    if isinstance(input, Stack):
+        outputs = torch.bmm(weights, input.data.mT)
+    else:
+        outputs = (weights.flatten(0, 1) @ input.T).unflatten(0, (count, -1))
+    if bias is not None:
+        outputs += (bias.data if isinstance(bias, Stack) else bias)[..., None]
+    return Stack(outputs.mT)
+
+
+def max_pool2d(
+    input: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """Maxima of strided views. On a CPU, torch's own pool also works out where each one was."""
+    data = input.data if isinstance(input, Stack) else input
+    size, step, pad, gap = (
+        (v, v) if isinstance(v, int) else (v[0], v[-1])
+        for v in (kernel_size, stride or kernel_size, padding, dilation)
+    )
+    if not data.is_cpu or pad != (0, 0) or gap != (1, 1) or ceil_mode or return_indices:
+        return NotImplemented
+    if max(size) > 4:
+        return NotImplemented
+    for axis, window, every in zip((-2, -1), size, step, strict=True):
+        data = reduce(torch.maximum, data.unfold(axis, window, every).unbind(-1))
+    return Stack(data) if isinstance(input, Stack) else data
+
+
+def batch_norm(
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    """Each candidate's channels are channels of their own, so its batch statistics are too."""
+    count, settings = _count(input, weight, bias), (running_mean, running_var, weight, bias)
+    if not count:
+        return NotImplemented
+
+    def normalise(values: Tensor, mean: Any, var: Any, weight: Any, bias: Any) -> Tensor:
+        return F.batch_norm(values, mean, var, weight, bias, training, momentum, eps)
+
+    data = input.data if isinstance(input, Stack) else input.expand(count, *input.shape)
+    if (
+        data.ndim == 5
+        and data.stride(0) > data.stride(1)
+        and not training
+        and not _count(*settings)
+    ):
+        return _image_wise(data, lambda images: normalise(images, *settings))
+    return _unfold(normalise(_fold(data), *(_each(value, count) for value in settings)), count)
+
+
+def group_norm(
+    input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Any:
+    if not isinstance(input, Stack):
+        return NotImplemented
+    count = len(input.data)
+    weight, bias = _each(weight, count), _each(bias, count)
+    return _unfold(F.group_norm(_fold(input.data), count * num_groups, weight, bias, eps), count)
+
+
+def max_pool1d(
+    input: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    **named: Any,
+) -> Any:
+    sizes = (kernel_size, stride or kernel_size, padding, dilation)
+    if not isinstance(input, Stack) or not all(isinstance(size, int) for size in sizes):
+        return NotImplemented
+    rows = Stack(input.data.unsqueeze(-2))
+    pooled = max_pool2d(rows, (1, sizes[0]), (1, sizes[1]), (0, padding), (1, dilation), **named)
+    return pooled if pooled is NotImplemented else Stack(pooled.data.squeeze(-2))
+
+
+def reshape(input: Any, *shape: Any, **named: Any) -> Any:
+    if not isinstance(input, Stack):
+        return NotImplemented
+    sizes = named.get("shape") or (shape if isinstance(shape[0], int) else shape[0])
+    return Stack(input.data.reshape(len(input.data), *sizes))
+
+
+def flatten(input: Any, start_dim: int = 0, end_dim: int = -1) -> Any:
+    if not isinstance(input, Stack):
+        return NotImplemented
+    return Stack(input.data.flatten(*(axis + (axis >= 0) for axis in (start_dim, end_dim))))
+
+
+def tanh(input: Any) -> Any:
+    """Some CPUs take five times as long over torch's own."""
+    if not isinstance(input, Stack) or not input.data.is_cpu or input.data.dtype != torch.float32:
+        return NotImplemented
+    return Stack((2 * input.data).sigmoid_().mul_(2).sub_(1))
+
+
+def cat(tensors: Any, dim: int = 0) -> Any:
+    """Joins channels without leaving the folded layout."""
+    if dim != 1 or not all(isinstance(part, Stack) and _rank(part) == 4 for part in tensors):
+        return NotImplemented
+    joined = torch.cat([part.data.permute(1, 3, 4, 0, 2) for part in tensors], -1)
+    return Stack(joined.permute(3, 0, 4, 1, 2))
+
+
+def _same(input: Any, *_: Any, **__: Any) -> Any:
+    return input
+
+
+_RULES: dict[Any, Callable[..., Any]] = {
+    F.conv2d: conv2d,
+    F.conv_transpose2d: conv_transpose2d,
+    F.linear: linear,
+    F.max_pool2d: max_pool2d,
+    torch.max_pool2d: max_pool2d,
+    F.max_pool1d: max_pool1d,
+    F.batch_norm: batch_norm,
+    F.group_norm: group_norm,
+    Tensor.reshape: reshape,
+    torch.reshape: reshape,
+    Tensor.flatten: flatten,
+    torch.flatten: flatten,
+    torch.tanh: tanh,
+    Tensor.tanh: tanh,
+    torch.cat: cat,
+    Tensor.contiguous: _same,
+}

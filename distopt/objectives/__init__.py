@@ -1,0 +1,1 @@
+"""What is minimised: losses on a network's outputs, and plain functions."""

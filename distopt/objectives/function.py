@@ -1,0 +1,85 @@
+"""A plain function within bounds, as a search problem."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from distopt.objectives.calling import Caller
+
+LOPSIDED = 1e4
+"""The ratio of two bounds' sizes from which the part near the smaller one is stretched."""
+STRETCHED = 0.25
+"""The share of such a range that is searched on a logarithmic scale."""
+
+
+class Point(NamedTuple):
+    loss: float
+    x: Tensor
+
+
+class Box:
+    """Maps search coordinates, from -1 to 1, to points within bounds.
+
+    In a range such as -1e3 to 1e9, every ordinary number lies within the smallest step of a wall,
+    and agents that are clipped to that wall could not tell them apart. So that end is stretched.
+    """
+
+    def __init__(self, low: Tensor, high: Tensor) -> None:
+        self.low, self.high = low, high
+        near = torch.where(low.abs() <= high.abs(), low, high)
+        far = torch.maximum(low.abs(), high.abs())
+        scale = torch.maximum(near.abs().where(near != 0, 1.0), 1e-15 * far)
+        self._lopsided = lopsided = torch.nonzero((far >= LOPSIDED * scale) & (low < high))[:, 0]
+        self._near, self._scale = near[lopsided], scale[lopsided]
+        self._inward = torch.where(near == low, 1.0, -1.0)[lopsided]
+        self._rate = torch.asinh(STRETCHED * (high - low)[lopsided] / self._scale)
+
+    def points(self, rows: Tensor) -> Tensor:
+        points = (self.low / 2 + self.high / 2) + rows * (self.high / 2 - self.low / 2)
+        if len(at := self._lopsided):
+            depth = (1 + self._inward * rows[:, at]) / (2 * STRETCHED)
+            stretched = self._near + self._inward * self._scale * torch.sinh(self._rate * depth)
+            points[:, at] = stretched.where(depth < 1, points[:, at])
+        return points.clamp(self.low, self.high)
+
+
+class FunctionProblem:
+    """With `one_by_one`, the function never gets two points at once."""
+
+    device = torch.device("cpu")
+    dtype = torch.float64
+    bounded = True
+
+    def __init__(self, function: Callable[[Any], Any], box: Box, one_by_one: bool) -> None:
+        self.caller, self.box, self.one_by_one = Caller(function), box, one_by_one
+        self.best: Point | None = None
+        """Of those that this actor has scored, until `keep` names the best of all."""
+
+    def score(self, rows: Tensor) -> Tensor:
+        points, parts = self.box.points(rows), []
+        while len(points):
+            parts.append(self.caller(points[:1] if self.one_by_one else points))
+            loss, at = parts[-1].nan_to_num(math.inf, math.inf, math.inf).min(0)
+            if loss < (self.best.loss if self.best else math.inf):
+                self.best = Point(float(loss), points[at].clone())
+            points = points[len(parts[-1]) :]
+        return torch.cat(parts)
+
+    def keep(self, row: Tensor, loss: float) -> None:
+        self.best = Point(loss, self.box.points(row)[0])
+
+    def outcome(self) -> Point | None:
+        return self.best
+
+    def warning(self) -> str | None:
+        """For the driver to show, since what an actor prints is not seen."""
+        return self.caller.warning
+
+    def state(self) -> dict[str, Any]:
+        return {"shared": None}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """A function keeps nothing."""

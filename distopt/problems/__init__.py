@@ -1,1 +1,0 @@
-"""What is scored: a network or a plain function."""

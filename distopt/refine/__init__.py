@@ -1,1 +1,0 @@
-"""The gradient refiner: its settings, its optimisers, and its training loop."""

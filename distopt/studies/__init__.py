@@ -1,1 +1,0 @@
-"""Many runs with one question: searches over hyperparameters, and comparisons of algorithms."""

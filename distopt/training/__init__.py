@@ -1,0 +1,1 @@
+"""Whole models on a device: replicas, validation and gradient refiners."""

@@ -1,0 +1,107 @@
+"""Gradient steps for every agent, where it lives."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distopt.data import Source
+from distopt.errors import InputError
+from distopt.evaluator.blocks import Block, PlainBlock
+from distopt.training.moments import load_moments, read_moments
+from distopt.training.replica import Replica
+from distopt.training.settings import Refiner
+from distopt.training.task import NetworkTask
+from distopt.training.trainer import Trainer
+
+
+class AgentTrainer:
+    """One replica that the actor's agents wear in turn. It remembers nothing of any of them."""
+
+    def __init__(
+        self, task: NetworkTask, base: Replica, source: Source, get_block: Callable[[], Block]
+    ) -> None:
+        block = get_block()
+        if not task.whole or not isinstance(block, PlainBlock):
+            raise InputError(
+                "Agents that train by gradient need layers=all. To leave some layers as they are, "
+                "turn off their requires_grad."
+            )
+        self.task, self.base, self.source, self.spans = task, base, source, block.spans
+        self.refiner = task.refiner or Refiner()
+        self.eval_model = task.replica(source.device)
+        if self.refiner.takes_any_layout:
+            self.eval_model.prefer_channels_last(source.batch(task.seed, 0, 2))
+        self.parameters = [self.eval_model.parameters[span.name] for span in self.spans]
+
+    def refiners(self, rivals: Sequence[str]) -> list[dict[str, Any]]:
+        """What `train`'s `kind` chooses from: the run's refiner, and then its rivals.
+
+        Each has its `optimizer`'s name and its usual `lr`. The first also has the `batch_size`
+        and, if the user gave them, the `steps` of a turn.
+        """
+        refiners = self._choices(rivals)
+        trainers = [self._trainer(refiner) for refiner in refiners]
+        found: list[dict[str, Any]] = [
+            {"optimizer": refiner.title(), "lr": float(trainer.rates[0])}
+            for refiner, trainer in zip(refiners, trainers, strict=True)
+        ]
+        found[0] |= {"batch_size": trainers[0].examples, "steps": self.refiner.steps}
+        return found
+
+    def train(
+        self,
+        keys: Sequence[tuple[int, int]],
+        x: Tensor,
+        m: Tensor,
+        v: Tensor,
+        *,
+        rivals: Sequence[str],
+        **columns: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows `x`, and their optimisers' moments `m` and `v`, after each agent's round.
+
+        The `[n, 1]` columns are `kind`, `lr`, `batch_size`, `steps`, the steps that the moments
+        have `taken` before, and the `cursor` at which the agent reads the training examples.
+        """
+        refiners = self._choices(rivals)
+        values = {name: column.flatten().tolist() for name, column in columns.items()}
+        x, m, v = x.clone(), m.clone(), v.clone()
+        for at, key in enumerate(keys):
+            own = {name: column[at] for name, column in values.items()}
+            given = {name: own[name] for name in ("lr", "batch_size", "steps")}
+            trainer = self._trainer(refiners[own["kind"]].model_copy(update=given))
+            trainer.cursor = own["cursor"]
+            moments = [self._parts(m[at]), self._parts(v[at])]
+            self._wear(x[at])
+            load_moments(trainer.optimizer, self.parameters, moments, own["taken"])
+            with self.eval_model.learning() as module, self.task.arithmetic(x.device):
+                trainer.train(module, key=key)
+            read_moments(trainer.optimizer, self.parameters, moments)
+            for span, part in zip(self.spans, self._parts(x[at]), strict=True):
+                change = self.eval_model.parameters[span.name] - self.base.parameters[span.name]
+                part.copy_(change / span.scale)
+        return x, m, v
+
+    def _choices(self, rivals: Sequence[str]) -> list[Refiner]:
+        others = [name for name in dict.fromkeys(rivals) if name != self.refiner.optimizer]
+        return [self.refiner, *map(Refiner, others)]
+
+    def _trainer(self, refiner: Refiner) -> Trainer:
+        task = self.task
+        loss, decay = task.refiner_objective, task.weight_decay
+        return Trainer(refiner, self.parameters, loss, decay, self.source, task.seed)
+
+    def _parts(self, row: Tensor) -> list[Tensor]:
+        """Views of a row, in the parameters' shapes."""
+        parts = row.split([span.length for span in self.spans])
+        return [part.view(p.shape) for part, p in zip(parts, self.parameters, strict=True)]
+
+    def _wear(self, row: Tensor) -> None:
+        for span, part in zip(self.spans, self._parts(row), strict=True):
+            part.view(-1)[span.fixed].zero_()
+            weights = torch.add(self.base.parameters[span.name], part, alpha=span.scale)
+            self.eval_model.parameters[span.name].copy_(weights)
+        # Buffers are no genes, so what one agent's training wrote there must not reach the next.
+        self.eval_model.load_buffers(dict(self.base.module.named_buffers()))

@@ -1,0 +1,175 @@
+"""The refiner's training loop."""
+
+import copy
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from distopt.data import Batch, Source
+from distopt.data.seeding import seeded
+from distopt.errors import InputError
+from distopt.models.calls import outputs_of
+from distopt.models.rbm import RBM
+from distopt.population.rng import subseed
+from distopt.training.contrastive import ContrastiveDivergence
+from distopt.training.newton import NewtonCG, twice_differentiable
+from distopt.training.settings import Refiner
+
+_NOTE_EVERY = 10
+_CHUNK = 512  # of a gradient over all the data
+_STREAM_EPOCH = 50_000
+
+
+class Loss(Protocol):
+    @property
+    def maximize(self) -> bool: ...
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
+
+
+class Trainer:
+    """An optimiser over some parameters, and its place in the stream of training examples."""
+
+    def __init__(
+        self,
+        refiner: Refiner,
+        parameters: list[Tensor],
+        loss: Loss,
+        weight_decay: float,
+        source: Source,
+        seed: int,
+    ) -> None:
+        self.recipe = refiner.recipe()
+        self.parameters, self.loss, self.weight_decay = parameters, loss, weight_decay
+        self.source, self.seed = source, subseed(seed, "refiner")
+        self.lr = refiner.lr or self.recipe.lr
+        self.steps = refiner.steps or self.recipe.steps
+        self.batch_size = refiner.batch_size or self.recipe.batch_size
+        self.epoch = source.size or _STREAM_EPOCH
+        self.examples = min(self.batch_size or self.epoch, self.epoch)  # in one step
+        self.chunk = self.batch_size or _CHUNK  # in one pass; it shrinks if memory runs out
+        self.taken = self.cursor = 0  # steps, and examples
+        self.forget()
+
+    def forget(self) -> None:
+        """Start with a new optimiser: the old one's state belongs to other weights."""
+        self.optimizer = self.recipe.make(self.parameters)
+        if not isinstance(self.optimizer, torch.optim.Optimizer):
+            kind = type(self.optimizer).__name__
+            raise InputError(f"The refiner's factory gave a {kind}, not a torch.optim.Optimizer.")
+        self.rates = [self.lr or group["lr"] for group in self.optimizer.param_groups]
+
+    def train(
+        self,
+        module: nn.Module,
+        note: Callable[[], None] = lambda: None,
+        steps: int | None = None,
+        epochs: float | None = None,
+        lr: float | None = None,
+        decay: float = 0.0,
+        seconds: float = math.inf,
+        examples: float = math.inf,
+        key: Sequence[int] = (),
+    ) -> int:
+        """Take a turn, calling `note` every few steps. Returns the number of steps taken.
+
+        Turns with another `key` make other random draws, such as dropout's.
+        """
+        if epochs is not None:
+            steps = math.ceil(epochs * self.epoch / self.examples)
+        steps, deadline = steps or self.steps, time.monotonic() + seconds
+        steps = max(1, math.ceil(min(steps, examples / self.examples)))
+        on_gpu = self.source.device.type != "cpu"
+        with seeded(self.seed, self.taken, *key, on_gpu=on_gpu), torch.enable_grad():
+            for step in range(steps):
+                for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
+                    group["lr"] = (lr or rate) * math.exp(-decay * step)
+                self._step(module)
+                self.taken += 1
+                last = step + 1 == steps or time.monotonic() > deadline
+                if last or self.taken % _NOTE_EVERY == 0:
+                    note()
+                if last:
+                    break
+        module.zero_grad()
+        return step + 1
+
+    def state(self) -> dict[str, Any]:
+        optimizer = _on_host(self.optimizer.state_dict())
+        return {
+            "taken": self.taken,
+            "cursor": self.cursor,
+            "chunk": self.chunk,
+            "optimizer": optimizer,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.taken, self.cursor = state["taken"], state["cursor"]
+        self.chunk = state.get("chunk", self.chunk)
+        # In format 1, `gradient` and `pso-bp` trained every layer, whatever `layers` said.
+        if sum(len(it["params"]) for it in state["optimizer"]["param_groups"]) <= len(
+            self.parameters
+        ):
+            self.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
+
+    def _step(self, module: nn.Module) -> None:
+        fixed = None
+        if self.batch_size:
+            fixed = self.source.batch(self.seed, self.cursor, self.batch_size)
+            self.cursor += self.batch_size
+        if isinstance(self.optimizer, NewtonCG) and fixed:
+            with twice_differentiable(module):
+                self.optimizer.descend(lambda: self._loss(module, fixed))
+            return
+
+        def closure() -> Any:
+            while True:
+                try:
+                    return self._gradient(module, fixed)
+                except torch.OutOfMemoryError:
+                    if self.chunk <= 2:
+                        raise
+                    self.chunk //= 2
+
+        self.optimizer.step(closure)
+
+    def _gradient(self, module: nn.Module, fixed: Batch | None) -> Tensor | float:
+        """Of a batch, or else of an epoch, a chunk at a time. Returns the loss."""
+        chunks: Iterable[Batch]
+        if fixed:
+            size, starts = fixed.size, range(0, fixed.size, self.chunk)
+            chunks = (fixed.slice(start, start + self.chunk) for start in starts)
+        else:
+            source = self.source.head(self.epoch)
+            size, chunks = source.size or self.epoch, source.chunks(self.chunk)
+        module.zero_grad()
+        total: Tensor | float = 0.0
+        for batch in chunks:
+            loss = self._loss(module, batch) * (batch.size / size)
+            loss.backward(inputs=self.parameters)
+            total += loss.detach()
+        return total
+
+    def _loss(self, module: nn.Module, batch: Batch) -> Tensor:
+        if isinstance(self.optimizer, ContrastiveDivergence):
+            assert isinstance(module, RBM)
+            loss = batch.call(partial(self.optimizer.contrast, module))
+        else:
+            value = self.loss(outputs_of(module, batch), batch.targets)
+            loss = -value if self.loss.maximize else value
+        if self.weight_decay:
+            loss = loss + self.weight_decay / 2 * sum(p.square().sum() for p in self.parameters)
+        return loss
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _on_host(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_on_host, value))
+    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value

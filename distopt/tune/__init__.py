@@ -1,0 +1,1 @@
+"""`search`: hyperparameters and architectures, by ask and tell over a pool of actors."""
