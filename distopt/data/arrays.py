@@ -29,6 +29,9 @@ class ArraySource(IndexedSource):
         self.inputs, self.targets = inputs, targets
         self.size = len(targets)
 
+    def is_fixed(self, count: int) -> bool:
+        return self.size <= count
+
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in [*parts(self.inputs), self.targets])

@@ -43,6 +43,10 @@ class Source(ABC):
     def split(self, held: np.ndarray) -> tuple["Source", "Source"]:
         """Training examples, and those that the mask holds out of them."""
 
+    def is_fixed(self, count: int) -> bool:
+        """Whether every batch of `count` examples is the same."""
+        return False
+
     @property
     def nbytes(self) -> int:
         """The bytes that `to` would put on a device."""
