@@ -7,7 +7,7 @@ from distopt.api.settings import Settings
 from distopt.cli.text import table
 from distopt.cli.words import read_words
 from distopt.comparison import compare as comparing
-from distopt.comparison.page import PAGE
+from distopt.comparison.report import PAGE
 from distopt.comparison.tables import summary_table
 
 

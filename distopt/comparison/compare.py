@@ -1,9 +1,9 @@
 """`compare`: algorithms over seeds on one budget, in a folder that can be resumed and extended."""
 
+import itertools
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,114 +12,115 @@ from torch import nn
 
 from distopt import devices
 from distopt.api.device import sized
-from distopt.api.prepare import prepare
+from distopt.api.prepare import Prepared, prepare
 from distopt.api.settings import Settings
 from distopt.api.train import fit, resume
-from distopt.comparison.archive import START, Archive, Run, Study, open_archive, trace
-from distopt.comparison.entries import Entry, identify, pack, read_entries, split_settings
-from distopt.comparison.lanes import count_lanes, run_all
-from distopt.comparison.page import write_report
-from distopt.comparison.result import Comparison, conclude
+from distopt.comparison import folder
+from distopt.comparison.folder import START, STUDY, Run, Study
+from distopt.comparison.parallel import count_lanes, run_all
+from distopt.comparison.report import write_report
+from distopt.comparison.result import Comparison, summarize
+from distopt.comparison.settings import identify, read_entries, serialize, split_settings
 from distopt.errors import DistoptError, InputError, RunError
 from distopt.models.state import load_tensor_state, tensor_state
 from distopt.names import import_reference, is_reference
+from distopt.runs.folder import RunFolder
 from distopt.runs.progress import Progress
-from distopt.runs.storage import failing
-from distopt.runtime.placement import ResourceRequest
+from distopt.runs.storage import Storage, failing, to_json
 from distopt.runtime.session import open_cluster
+
+_notice = Progress().notice
 
 
 def compare(model: Any, data: Any, **settings: Any) -> Comparison:
     """Run each of `algorithms` on each of `seeds` with one budget, and write a report in `out`.
 
-    It takes the settings of `fit` and of `CompareSettings`; see docs/studies.md. Called again with
-    the same `out`, it makes the runs that are missing or failed, and reports on all that are there.
+    `model`, `data` and the settings of `fit` apply to every run. `CompareSettings` has the others,
+    of which `algorithms` is needed. Called again with the same `out`, it makes the runs that are
+    missing or failed, and reports on all that are there. It raises `RunError` if every run fails.
     """
     own, shared, limit = split_settings({"model": model, "data": data, **settings})
     common, entries, seeds = Settings(**shared), read_entries(own.algorithms), own.seed_list()
-    shared = {name: value for name, value in shared.items() if name != "out"}
-    with open_archive(common.out) as archive, ExitStack() as stack:
-        checked = _check(entries, shared, limit, stack)
-        measure = own.rank_by or checked.measures[0]
-        if measure not in checked.measures:
-            raise InputError("rank_by=accuracy needs classes, and a model that scores them.")
-        study = archive.read_study() or Study(settings=checked.shared)
-        study.extend(checked.shared, checked.own, seeds)
-        shared["model"] = _same_start(archive, model, checked)
-        finished = {key for key, run in archive.read_runs(study).items() if not run.error}
+    shared.pop("out", None)
+    with folder.open_folder(common.out) as storage, ExitStack() as stack:
+        configs, requests = {}, set()
+        for label, entry in entries.items():
+            prepared = stack.enter_context(sized(_prepare(label, shared | entry, limit), _notice))
+            shared_config, configs[label] = identify(prepared)
+            requests.add(prepared.job.request)
+        metric = _ranked_metric(prepared, own.rank_by)
+        study = folder.read_study(storage) or Study(settings=shared_config)
+        study.extend(shared_config, configs, seeds)
+        start = serialize(tensor_state(prepared.task.module))
+        if storage.exists(START) and storage.read(START) != start:
+            shared["model"] = _with_first_weights(storage, prepared, model)
+
+        done = {(run.label, run.seed) for run in folder.read_runs(storage, study) if not run.error}
         # Seed by seed, so that a drift in the machine's speed falls on all entries alike.
-        due = [(it, seed) for seed in seeds for it in entries if (it.label, seed) not in finished]
-        runner = _Runner(archive, shared, common, len(due))
+        due = [(it, seed) for seed in seeds for it in entries if (it, seed) not in done]
+        lanes, hardware = 1, f"{devices.cores()} cores, without Ray"
         if due and common.actors != 0:
             cluster = stack.enter_context(open_cluster(common.address))
-            lanes = [
-                count_lanes(cluster.place(request, Progress().notice), request, limit == "seconds")
-                for request in checked.requests
-            ]
-            runner.lanes = min(*lanes, len(due), own.parallel or len(due))
-            nodes = cluster.nodes()
-            runner.hardware = _hardware(sum(n.cpus for n in nodes), sum(n.gpus for n in nodes))
-        archive.write_study(study, checked.start)
-        out = None if common.out is False else archive.storage.location
+            fits = (
+                count_lanes(cluster.place(it, _notice), it, limit == "seconds") for it in requests
+            )
+            lanes, nodes = min(*fits, len(due), own.parallel or len(due)), cluster.nodes()
+            hardware = f"{sum(n.cpus for n in nodes):g} cores, {sum(n.gpus for n in nodes):g} GPUs"
+
+        def make_run(number: int, label: str, seed: int, hooks: list[Callable[..., Any]]) -> None:
+            if common.progress:
+                _notice(f"Run {number} of {len(due)}: {label}, seed {seed}")
+            run = Run(label=label, seed=seed, hardware=hardware, lanes=lanes)
+            given = shared | entries[label] | {"callbacks": [*hooks, *common.callbacks]}
+            _train(storage, run, given | {"seed": seed, "progress": common.progress and lanes == 1})
+
+        storage.write(STUDY, to_json(study, 2))
+        if not storage.exists(START):
+            storage.write(START, start)
+        out = None if common.out is False else storage.location
         try:
-            run_all([partial(runner.run, *task) for task in due], runner.lanes)
+            run_all([partial(make_run, at, *run) for at, run in enumerate(due, 1)], lanes)
         except (KeyboardInterrupt, SystemExit):
             if out:
-                Progress().notice(f"Comparison stopped. The same call with out={out} goes on.")
+                _notice(f"Comparison stopped. The same call with out={out} goes on.")
             raise
         finally:
             stack.close()
-            if ended := list(archive.read_runs(study).values()):
-                comparison = conclude(study, ended, measure, out)
+            if ended := folder.read_runs(storage, study):
+                comparison = summarize(study, ended, metric, out)
                 if out:
-                    write_report(archive.storage, comparison)
+                    write_report(storage, comparison)
     if all(run.error for run in ended):
         raise RunError(f"Every run failed. {ended[0].label}: {ended[0].error}")
     return comparison
 
 
-@dataclass
-class _Checked:
-    """What preparing every entry on seed 0 has shown."""
-
-    shared: dict[str, Any]
-    own: dict[str, dict[str, Any]]
-    requests: set[ResourceRequest]
-    measures: list[str]
-    """What can be ranked, the default first."""
-    start: bytes
-    module: nn.Module
-
-
-def _check(entries: list[Entry], shared: dict[str, Any], limit: str, stack: ExitStack) -> _Checked:
-    """Any cluster that the entries are sized for stays open on `stack`."""
-    own, requests = {}, set()
-    for entry in entries:
-        try:
-            prepared = prepare(Settings(**shared | entry.settings))
-        except InputError as error:
-            raise InputError(f"{entry.label}: {error}") from error
-        if prepared.settings.refiner and limit not in ("seconds", "examples"):
-            raise InputError(
-                f"{entry.label} takes gradient steps, which a budget of {limit} does not count. "
-                "Use seconds or examples."
-            )
-        prepared = stack.enter_context(sized(prepared, Progress().notice))
-        common, own[entry.label] = identify(prepared)
-        requests.add(prepared.job.request)
-    task, measures = prepared.task, ["loss"]
-    if "accuracy" in task.metrics:
-        measures.insert(0 if task.objective.name == "cross-entropy" else 1, "accuracy")
-    return _Checked(common, own, requests, measures, pack(tensor_state(task.module)), task.module)
+def _prepare(label: str, settings: dict[str, Any], limit: str) -> Prepared:
+    """Check an entry against the model, the data and the kind of budget."""
+    try:
+        prepared = prepare(Settings(**settings))
+    except InputError as error:
+        raise InputError(f"{label}: {error}") from error
+    if prepared.settings.refiner and limit not in ("seconds", "examples"):
+        raise InputError(
+            f"{label} takes gradient steps, which a budget of {limit} does not count. "
+            "Use seconds or examples."
+        )
+    return prepared
 
 
-def _same_start(archive: Archive, model: Any, checked: _Checked) -> Any:
-    """The model to run. A script that says `Net()` draws other weights each time it is started."""
-    start, location = archive.read_start(), archive.storage.location
-    if start is None or start == checked.start:
-        return model
-    given = import_reference(model) if is_reference(model) else model
-    if checked.shared["weights"] or not isinstance(given, nn.Module):
+def _ranked_metric(prepared: Prepared, rank_by: str | None) -> str:
+    classifies = "accuracy" in prepared.task.metrics
+    if rank_by == "accuracy" and not classifies:
+        raise InputError("rank_by=accuracy needs classes, and a model that scores them.")
+    by_accuracy = classifies and prepared.task.objective.name == "cross-entropy"
+    return rank_by or ("accuracy" if by_accuracy else "loss")
+
+
+def _with_first_weights(storage: Storage, prepared: Prepared, model: Any) -> nn.Module:
+    """A script that says `Net()` draws other weights each time it is started."""
+    given, location = import_reference(model) if is_reference(model) else model, storage.location
+    if prepared.settings.weights or not isinstance(given, nn.Module):
         raise InputError(
             f"The model starts from other weights than it did in {location}. Choose another out."
         )
@@ -129,42 +130,24 @@ def _same_start(archive: Archive, model: Any, checked: _Checked) -> Any:
         stacklevel=3,
     )
     with failing(InputError, f"{location}/{START} is damaged"):
-        load_tensor_state(checked.module, safetensors.torch.load(start))
-    return checked.module
+        load_tensor_state(prepared.task.module, safetensors.torch.load(storage.read(START)))
+    return prepared.task.module
 
 
-def _hardware(cores: float, gpus: float) -> str:
-    return f"{cores:g} cores, {gpus:g} GPUs"
-
-
-@dataclass
-class _Runner:
-    archive: Archive
-    shared: dict[str, Any]
-    common: Settings
-    total: int
-    lanes: int = 1
-    hardware: str = field(default_factory=lambda: f"{devices.cores()} cores, without Ray")
-    begun: int = 0
-
-    def run(self, entry: Entry, seed: int, callbacks: list[Callable[..., Any]]) -> None:
-        """Make or finish one run, and record how it ended."""
-        name, notice = f"{entry.label}, seed {seed}", Progress().notice
-        self.begun += 1
-        if self.common.progress:
-            notice(f"Run {self.begun} of {self.total}: {name}")
-        settings = self.shared | entry.settings
-        settings |= {
-            "seed": seed,
-            "callbacks": [*callbacks, *self.common.callbacks],
-            "progress": self.common.progress and self.lanes == 1,
-        }
-        run = Run(label=entry.label, seed=seed, hardware=self.hardware, lanes=self.lanes)
-        out, begun = self.archive.claim(entry.label, seed)
-        try:
-            result = resume(out, **settings) if begun else fit(out=out, **settings)
-            run.figures, run.curve = result.figures(), trace(result)
-        except DistoptError as error:
-            run.error = str(error)
-            notice(f"{name} failed: {error}")
-        self.archive.write_run(run)
+def _train(storage: Storage, run: Run, settings: dict[str, Any]) -> None:
+    """Make or finish one run, and record how it ended."""
+    path = folder.run_path(run.label, run.seed)
+    out = f"{storage.url}/{path}"
+    try:
+        result = resume(out, **settings) if RunFolder.holds_run(out) else fit(out=out, **settings)
+        run.figures = result.figures()
+        returned = run.figures | {"validation": {"loss": result.val_loss, **result.val_metrics}}
+        run.curve = [
+            line["validation"] | {"examples": line["examples"], "seconds": line["seconds"]}
+            for line in itertools.chain(result._log, [returned])
+            if "validation" in line
+        ]
+    except DistoptError as error:
+        run.error = str(error)
+        _notice(f"{run.label}, seed {run.seed} failed: {error}")
+    storage.write(f"{path}.json", to_json(run))

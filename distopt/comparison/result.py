@@ -1,13 +1,14 @@
-"""A comparison's findings, worked out from the records of its runs."""
+"""A comparison's result, worked out from the records of its runs."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from statistics import fmean
 from typing import Any
+
+import numpy as np
 
 from distopt.api.settings import LIMITS
 from distopt.comparison import statistics
-from distopt.comparison.archive import Run, Study
+from distopt.comparison.folder import Run, Study
 from distopt.comparison.statistics import TOO_FEW, Friedman, Pair
 
 OVERRUN = 1.1
@@ -18,7 +19,7 @@ _AVERAGED = "val_loss val_accuracy test_loss test_accuracy examples gradient_ste
 
 
 @dataclass(frozen=True)
-class Standing:
+class EntrySummary:
     """One entry over its seeds. Means are of the runs that finished."""
 
     label: str
@@ -42,7 +43,7 @@ class Comparison:
     """What is ranked: `test_accuracy`, `test_loss`, `val_accuracy` or `val_loss`."""
     maximize: bool
     budget: dict[str, float]
-    summary: list[Standing]
+    summary: list[EntrySummary]
     """The best mean first."""
     friedman: Friedman
     pairs: list[Pair] = field(repr=False)
@@ -54,9 +55,9 @@ class Comparison:
     @property
     def title(self) -> str:
         """The ranked figure, in words."""
-        split, measure = self.figure.split("_")
-        measure = "score" if self.maximize and measure == "loss" else measure
-        return f"{'Test' if split == 'test' else 'Validation'} {measure}"
+        split, metric = self.figure.split("_")
+        metric = "score" if self.maximize and metric == "loss" else metric
+        return f"{'Test' if split == 'test' else 'Validation'} {metric}"
 
     @property
     def caption(self) -> str:
@@ -70,40 +71,32 @@ class Comparison:
         return asdict(self) | {"runs": runs, "study": self.study.model_dump()}
 
 
-def conclude(study: Study, runs: list[Run], measure: str, out: str | None) -> Comparison:
-    """`measure` is `accuracy` or `loss`. It is that of the test data if there is any."""
-    figure = f"{'test' if 'test data' in study.settings else 'val'}_{measure}"
-    maximize = measure == "accuracy" or study.settings["maximize"]
-    groups: dict[str, list[Run]] = {}
+def summarize(study: Study, runs: list[Run], metric: str, out: str | None) -> Comparison:
+    """`metric` is `accuracy` or `loss`. It is that of the test data if there is any."""
+    figure = f"{'test' if 'test data' in study.settings else 'val'}_{metric}"
+    maximize = metric == "accuracy" or study.settings["maximize"]
+    scores: dict[str, dict[int, float | None]] = {}
     for run in runs:
-        groups.setdefault(run.label, []).append(run)
-    scores = {
-        label: {run.seed: run.figures.get(figure) for run in group}
-        for label, group in groups.items()
-    }
+        scores.setdefault(run.label, {})[run.seed] = run.figures.get(figure)
     friedman = statistics.friedman(scores, maximize)
-    summary = [_standing(group, figure, friedman) for group in groups.values()]
+    summary = [_summarize_entry(label, runs, figure, friedman) for label in scores]
     summary.sort(key=lambda row: (row.mean is None, (row.mean or 0) * (-1 if maximize else 1)))
     pairs = statistics.pairwise({row.label: scores[row.label] for row in summary}, maximize)
     budget = {name: study.settings[name] for name in LIMITS if study.settings.get(name)}
-    notes = [*_verdicts(friedman, pairs), *_caveats(study, runs, summary, figure, budget)]
+    notes = [*_verdicts(friedman, pairs), *_caveats(study, runs, summary, figure, *budget)]
     return Comparison(out, figure, maximize, budget, summary, friedman, pairs, notes, runs, study)
 
 
-def _standing(group: list[Run], figure: str, friedman: Friedman) -> Standing:
-    def values(name: str) -> list[float]:
-        return [run.figures[name] for run in group if run.figures.get(name) is not None]
-
-    label, finished = group[0].label, values(figure)
-    bounds = (0.0, 1.0) if figure.endswith("accuracy") else ()
-    return Standing(
-        label=label,
-        runs=len(finished),
-        failed=len(group) - len(finished),
-        **asdict(statistics.estimate(finished, *bounds)),
-        rank=friedman.ranks.get(label),
-        means={name: fmean(values(name)) if values(name) else None for name in _AVERAGED},
-    )
+def _summarize_entry(label: str, runs: list[Run], figure: str, friedman: Friedman) -> EntrySummary:
+    own = [run.figures for run in runs if run.label == label]
+    values = {name: [it[name] for it in own if it.get(name) is not None] for name in _AVERAGED}
+    means = {name: float(np.mean(each)) if each else None for name, each in values.items()}
+    count, low, high = len(values[figure]), None, None
+    if count > 1:
+        ends = statistics.interval(values[figure])
+        low, high = (ends.clip(0, 1) if figure.endswith("accuracy") else ends).tolist()
+    rank = friedman.ranks.get(label)
+    return EntrySummary(label, count, len(own) - count, means[figure], low, high, rank, means)
 
 
 def _verdicts(friedman: Friedman, pairs: list[Pair]) -> list[str]:
@@ -131,12 +124,11 @@ def _verdicts(friedman: Friedman, pairs: list[Pair]) -> list[str]:
 
 
 def _caveats(
-    study: Study, runs: list[Run], summary: list[Standing], figure: str, budget: dict[str, float]
+    study: Study, runs: list[Run], summary: list[EntrySummary], figure: str, limit: str
 ) -> list[str]:
     def among(test: Callable[[Run], bool]) -> str:
         return ", ".join(dict.fromkeys(run.label for run in runs if run.figures and test(run)))
 
-    [(limit, amount)] = budget.items()
     notes = []
     if waiting := sum(len(entry.seeds) for entry in study.entries.values()) - len(runs):
         notes.append(f"{waiting} run(s) have not ended, and are left out.")
@@ -144,7 +136,7 @@ def _caveats(
         notes.append(f"{failed} run(s) failed. They rank last, and are left out of the means.")
     if len({frozenset(r.seed for r in runs if r.label == row.label) for row in summary}) > 1:
         notes.append("The entries have unequal seeds. Ranks and tests use those that they share.")
-    if labels := among(lambda run: run.figures[limit] > OVERRUN * amount):
+    if labels := among(lambda run: run.figures[limit] > OVERRUN * study.settings[limit]):
         notes.append(f"More than {OVERRUN - 1:.0%} over the budget: {labels}.")
     if labels := among(lambda run: run.figures["stopped_by"] != limit):
         notes.append(f"Stopped before the budget was spent: {labels}.")

@@ -6,24 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import stats
 
 ALPHA = 0.05
-ENUMERATED = 13
+EXACT_SEEDS = 13
 """Up to this many seeds, a pairwise test tries every pattern of wins and losses."""
 TOO_FEW = "too few seeds"
 UNCLEAR = "no clear difference"
 
 Scores = Mapping[str, Mapping[int, float | None]]
 """By label and seed. None is a failed run, which loses to any that finished."""
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """A mean and its 95% Student's t interval. The interval takes two values, the mean one."""
-
-    mean: float | None
-    low: float | None
-    high: float | None
 
 
 @dataclass(frozen=True)
@@ -52,25 +44,18 @@ class Pair:
     verdict: str
 
 
-def estimate(values: Sequence[float], least: float = -math.inf, most: float = math.inf) -> Estimate:
-    """The interval is cut to the range that the values can have."""
-    from scipy import stats
-
-    if len(values) < 2:
-        return Estimate(values[0] if values else None, None, None)
-    mean = float(np.mean(values))
-    reach = float(stats.t.ppf(1 - ALPHA / 2, len(values) - 1) * stats.sem(values))
-    return Estimate(mean, max(least, mean - reach), min(most, mean + reach))
+def interval(values: Sequence[float]) -> np.ndarray:
+    """The ends of the mean's 95% Student's t interval. It takes two values."""
+    quantiles = stats.t.ppf([ALPHA / 2, 1 - ALPHA / 2], len(values) - 1)
+    return np.mean(values) + quantiles * stats.sem(values)
 
 
 def friedman(scores: Scores, maximize: bool) -> Friedman:
-    from scipy import stats
-
-    costs = _costs(list(scores.values()), maximize)
-    entries, seeds = costs.shape
+    losses = _losses(list(scores.values()), maximize)
+    entries, seeds = losses.shape
     if not seeds:
         return Friedman(0, {})
-    places = stats.rankdata(costs, axis=0)
+    places = stats.rankdata(losses, axis=0)
     ranks = dict(zip(scores, places.mean(1).tolist(), strict=True))
     if entries < 3 or seeds < 2:
         return Friedman(seeds, ranks)
@@ -82,25 +67,21 @@ def friedman(scores: Scores, maximize: bool) -> Friedman:
 
 def pairwise(scores: Scores, maximize: bool) -> list[Pair]:
     """Every two entries that share a seed."""
-    from scipy import stats
-
-    leads = {}
+    tests = []
     for first, second in itertools.combinations(scores, 2):
-        ours, theirs = _costs([scores[first], scores[second]], maximize)
+        ours, theirs = _losses([scores[first], scores[second]], maximize)
+        lead = theirs[ours != theirs] - ours[ours != theirs]
         if len(ours):
-            lead = np.subtract(theirs, ours, out=np.zeros_like(ours), where=ours != theirs)
-            leads[first, second] = np.sign(lead[lead != 0]) * stats.rankdata(abs(lead[lead != 0]))
-    counts = [len(scores[first].keys() & scores[second].keys()) for first, second in leads]
-    raw = [_wilcoxon(lead) for lead in leads.values()]
-    floors = holm([2.0 ** (1 - count) for count in counts])  # had one side won on every seed
+            tests.append((first, second, len(ours), np.sign(lead) * stats.rankdata(abs(lead))))
+    raw = [_wilcoxon(ranks) for *_, ranks in tests]
+    floors = holm([2.0 ** (1 - seeds) for _, _, seeds, _ in tests])  # had one side always won
     pairs = []
-    for ((first, second), lead), count, p, corrected, floor in zip(
-        leads.items(), counts, raw, holm(raw), floors, strict=True
-    ):
-        verdict = "first is better" if lead.sum() > 0 else "second is better"
+    for test, p, corrected, floor in zip(tests, raw, holm(raw), floors, strict=True):
+        first, second, seeds, ranks = test
+        verdict = "first is better" if ranks.sum() > 0 else "second is better"
         verdict = TOO_FEW if floor > ALPHA else UNCLEAR if corrected > ALPHA else verdict
-        wins, losses = int((lead > 0).sum()), int((lead < 0).sum())
-        pairs.append(Pair(first, second, count, wins, losses, p, corrected, verdict))
+        wins, losses = int((ranks > 0).sum()), int((ranks < 0).sum())
+        pairs.append(Pair(first, second, seeds, wins, losses, p, corrected, verdict))
     return pairs
 
 
@@ -117,11 +98,9 @@ def seeds_needed(pairs: int) -> int:
 
 
 def _wilcoxon(signed_ranks: np.ndarray) -> float:
-    from scipy import stats
-
     if len(signed_ranks) < 2:
         return 1.0
-    if len(signed_ranks) > ENUMERATED:
+    if len(signed_ranks) > EXACT_SEEDS:
         return float(stats.wilcoxon(signed_ranks).pvalue)
     # The same exact test. With ties, `wilcoxon` would rank every pattern of signs anew.
     test = stats.permutation_test(
@@ -130,7 +109,7 @@ def _wilcoxon(signed_ranks: np.ndarray) -> float:
     return float(test.pvalue)
 
 
-def _costs(rows: Sequence[Mapping[int, float | None]], maximize: bool) -> np.ndarray:
+def _losses(rows: Sequence[Mapping[int, float | None]], maximize: bool) -> np.ndarray:
     """`[entries, shared seeds]`, lower being better."""
     seeds = sorted(set.intersection(*map(set, rows)))
     values = np.array([[row[seed] for seed in seeds] for row in rows], dtype=float)

@@ -1,7 +1,6 @@
-"""A comparison's tables as CSV, Markdown, LaTeX and HTML. In each, a label stays text."""
+"""A comparison's tables as CSV, Markdown and LaTeX. In each, a label stays text."""
 
 import csv
-import html
 import io
 import re
 from dataclasses import astuple, dataclass
@@ -10,7 +9,7 @@ from typing import Any
 from distopt.comparison.result import Comparison
 from distopt.names import as_cell
 
-_FIGURES = {
+_METRICS = {
     "test_accuracy": ("Test accuracy", ".2%"),
     "test_loss": ("Test loss", "#.4g"),
     "val_accuracy": ("Val accuracy", ".2%"),
@@ -69,28 +68,16 @@ class Table:
         lines = [rf"\begin{{tabular}}{{{sides}}}", r"\toprule", head, r"\midrule", *rows]
         return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
 
-    def html(self) -> str:
-        def line(row: list[str], tag: str) -> str:
-            cells = (
-                f'<{tag} class="{"number" if spec else "text"}">{html.escape(cell)}</{tag}>'
-                for cell, (_, spec) in zip(row, self.columns, strict=True)
-            )
-            return f"<tr>{''.join(cells)}</tr>\n"
-
-        head, *rows = self.cells()
-        body = "".join(line(row, "td") for row in rows)
-        return f"<table><thead>{line(head, 'th')}</thead><tbody>{body}</tbody></table>"
-
 
 def summary_table(comparison: Comparison) -> Table:
-    spec = _FIGURES[comparison.figure][1]
+    spec = _METRICS[comparison.figure][1]
     split = comparison.figure.split("_")[0]
-    others = [name for name in _figures(comparison) if name != comparison.figure]
+    others = [name for name in _metrics(comparison) if name != comparison.figure]
     others = [name for name in others if split == "val" or not name.startswith("val")]
     columns = [("Algorithm", ""), ("Runs", "d"), ("Failed", "d"), (comparison.title, spec)]
     columns += [("95% from", spec), ("95% to", spec), ("Mean rank", ".2f")]
     return Table(
-        columns + [_FIGURES[name] for name in others],
+        columns + [_METRICS[name] for name in others],
         [[*astuple(row)[:-1], *map(row.means.get, others)] for row in comparison.summary],
     )
 
@@ -102,8 +89,8 @@ def pairs_table(comparison: Comparison) -> Table:
 
 
 def runs_table(comparison: Comparison) -> Table:
-    names = _figures(comparison)
-    columns = [("Algorithm", ""), ("Seed", "d"), *(_FIGURES[name] for name in names), ("Error", "")]
+    names = _metrics(comparison)
+    columns = [("Algorithm", ""), ("Seed", "d"), *(_METRICS[name] for name in names), ("Error", "")]
     return Table(
         columns,
         [
@@ -113,10 +100,10 @@ def runs_table(comparison: Comparison) -> Table:
     )
 
 
-def _figures(comparison: Comparison) -> list[str]:
+def _metrics(comparison: Comparison) -> list[str]:
     """Those that apply."""
     rows = comparison.summary
-    return [name for name in _FIGURES if any(row.means[name] is not None for row in rows)]
+    return [name for name in _METRICS if any(row.means[name] is not None for row in rows)]
 
 
 def _first_line(error: str | None) -> str | None:

@@ -10,8 +10,8 @@ from torch import nn
 
 import distopt
 from distopt.cli.compare import compare as command
-from distopt.comparison import page
-from distopt.comparison.lanes import count_lanes, run_all
+from distopt.comparison import report as reporting
+from distopt.comparison.parallel import count_lanes, run_all
 from distopt.errors import InputError, RunError
 from distopt.runtime.placement import Node, ResourceRequest, plan
 
@@ -21,7 +21,7 @@ Y = (X[:, 0] > X[:, 1]).long()
 
 @pytest.fixture(autouse=True)
 def no_plots(monkeypatch):
-    monkeypatch.setattr(page, "draw", lambda _: {})  # slow, and tested with the report
+    monkeypatch.setattr(reporting, "draw", lambda _: {})  # slow, and tested with the report
 
 
 def net():

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from distopt.comparison import statistics
-from distopt.comparison.archive import Run, Study
-from distopt.comparison.page import write_report
-from distopt.comparison.plots import band, best_so_far
-from distopt.comparison.result import conclude
+from distopt.comparison.folder import Run, Study
+from distopt.comparison.plots import best_so_far, resample
+from distopt.comparison.report import write_report
+from distopt.comparison.result import summarize
 from distopt.comparison.tables import Table
 from distopt.runs.storage import Storage
 
@@ -34,15 +34,24 @@ def made_up(seeds, examples=1000):
             curve = [{"examples": 10, "seconds": 0.1, "loss": 2, "accuracy": 0.1}]
             curve.append({"loss": 1, "accuracy": accuracy, **spent})
             runs.append(Run(label=label, seed=seed, figures=figures, curve=curve))
-    return conclude(study, runs, "accuracy", None)
+    return summarize(study, runs, "accuracy", None)
 
 
 def test_holm_and_the_interval_match_worked_examples():
     assert statistics.holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
-    estimate = statistics.estimate([1.0, 2.0, 3.0])
-    assert (estimate.mean, estimate.high) == pytest.approx((2, 2 + 4.302653 / 3**0.5))
-    assert statistics.estimate([0.1, 0.9], 0, 1) == statistics.Estimate(0.5, 0, 1)
-    assert statistics.estimate([1.0]) == statistics.Estimate(1, None, None)
+    reach = 4.302653 / 3**0.5
+    assert statistics.interval([1.0, 2.0, 3.0]) == pytest.approx([2 - reach, 2 + reach])
+
+
+def test_an_interval_takes_two_runs_and_an_accuracys_is_cut():
+    study = Study(settings={"maximize": False, "examples": 1})
+    spent = {"examples": 1, "stopped_by": "examples"}
+    runs = [
+        Run(label=label, seed=seed, figures=spent | {"val_accuracy": accuracy})
+        for label, seed, accuracy in [("a", 0, 0.1), ("a", 1, 0.9), ("b", 0, 0.25)]
+    ]
+    rows = summarize(study, runs, "accuracy", None).summary
+    assert [(row.mean, row.low, row.high) for row in rows] == [(0.5, 0, 1), (0.25, None, None)]
 
 
 def test_the_tests_are_scipys_on_the_raw_figures():
@@ -92,7 +101,7 @@ def test_a_curve_follows_the_model_that_would_be_returned():
     curve = [dict(zip(("seconds", "loss", "accuracy"), it, strict=True)) for it in points]
     best = best_so_far(Run(label="a", seed=0, curve=curve), "seconds", "accuracy", False)
     assert best[1].tolist() == [0.3, 0.3, 0.6, 0.6]
-    grid, values = band([best, np.array([[2.0, 6.0], [0.5, 0.7]])], logarithmic=True)
+    grid, values = resample([best, np.array([[2.0, 6.0], [0.5, 0.7]])], log=True)
     assert grid[[0, -1]].tolist() == [2, 6]
     assert values[:, [0, -1]].tolist() == [[0.3, 0.6], [0.5, 0.7]]
 

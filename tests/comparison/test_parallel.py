@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from distopt.comparison.lanes import run_all
+from distopt.comparison.parallel import run_all
 from distopt.runtime import signals
 from tests.engine.hazards import stalling
 from tests.helpers import fit

@@ -1,9 +1,7 @@
 """What a comparison is asked to run, checked before anything starts."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import safetensors.torch
@@ -18,10 +16,10 @@ from distopt.errors import InputError
 from distopt.names import unknown
 from distopt.options import Options
 
-MOST_ENTRIES = 100
-MOST_SEEDS = 1000
-LONGEST_LABEL = 100
-OWN = tuple(
+MAX_LABEL = 100
+PER_ENTRY = tuple(
+    "algorithm refiner population batch_size layers weight_decay evaluator precision".split()
+)
     "algorithm refiner population batch_size layers weight_decay evaluator precision".split()
 )
 """The settings in which entries may differ."""
@@ -36,17 +34,15 @@ _MISPLACED = {
 }
 
 Seed = Annotated[int, Field(ge=0, lt=1 << 63)]
+SeedList = Annotated[list[Seed], Field(min_length=1, max_length=1000)]
 
 
 class CompareSettings(Options):
     """The settings that `compare` adds to those of `fit`."""
 
-    algorithms: list[Any] = Field(min_length=1, max_length=MOST_ENTRIES)
+    algorithms: list[Any] = Field(min_length=1, max_length=100)
     """Names such as `pso` or `pso+adam`, `Algorithm`s, or tables of settings with a `label`."""
-    seeds: (
-        Annotated[int, Field(ge=1, le=MOST_SEEDS)]
-        | Annotated[list[Seed], Field(min_length=1, max_length=MOST_SEEDS)]
-    ) = 5
+    seeds: Annotated[int, Field(ge=1, le=1000)] | SeedList = 5
     """A count, which starts from 0, or a list."""
     rank_by: Literal["accuracy", "loss"] | None = None
     """By default accuracy where the loss is cross-entropy, and else the loss."""
@@ -62,16 +58,9 @@ class CompareSettings(Options):
 
     def seed_list(self) -> list[int]:
         seeds = list(range(self.seeds)) if isinstance(self.seeds, int) else self.seeds
-        _refuse_twins(seeds, "Seed {} is listed twice.")
+        if twice := [seed for seed in seeds if seeds.count(seed) > 1]:
+            raise InputError(f"Seed {twice[0]} is listed twice.")
         return seeds
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One contender: its name in the report, and the `fit` settings that are its own."""
-
-    label: str
-    settings: dict[str, Any]
 
 
 def split_settings(given: dict[str, Any]) -> tuple[CompareSettings, dict[str, Any], str]:
@@ -91,20 +80,22 @@ def split_settings(given: dict[str, Any]) -> tuple[CompareSettings, dict[str, An
     return own, shared, limits[0]
 
 
-def read_entries(specs: list[Any]) -> list[Entry]:
-    entries = [_entry(spec) for spec in specs]
-    _refuse_twins(
-        (entry.label for entry in entries), "Two entries are called {!r}. Give one a label."
-    )
+def read_entries(specs: list[Any]) -> dict[str, dict[str, Any]]:
+    """By label, the settings of `fit` that are an entry's own."""
+    entries = {}
+    for label, settings in map(_read_entry, specs):
+        if label in entries:
+            raise InputError(f"Two entries are called {label!r}. Give one a label.")
+        entries[label] = settings
     return entries
 
 
-def _entry(spec: Any) -> Entry:
+def _read_entry(spec: Any) -> tuple[str, dict[str, Any]]:
     settings = dict(spec) if isinstance(spec, dict) else {"algorithm": spec}
     label = settings.pop("label", None)
-    if "algorithm" not in settings or settings.keys() - OWN:
+    if "algorithm" not in settings or settings.keys() - PER_ENTRY:
         raise InputError(
-            f"An entry's table has an algorithm, and may have: label, {', '.join(OWN[1:])}. "
+            f"An entry's table has an algorithm, and may have: label, {', '.join(PER_ENTRY[1:])}. "
             f"This one has: {', '.join(map(str, spec)) or 'nothing'}."
         )
     if isinstance(settings["algorithm"], str):
@@ -114,15 +105,15 @@ def _entry(spec: Any) -> Entry:
         settings |= {"algorithm": name.strip()} | ({"refiner": refiner.strip()} if plus else {})
     checked = Settings(**settings)
     if label is None:
-        label = _describe(checked)
+        label = _default_label(checked)
     if not (isinstance(label, str) and label.strip() and label.isprintable()):
         raise InputError(f"A label is one line of text, not {label!r:.80}.")
-    if len(label) > LONGEST_LABEL:
-        raise InputError(f"Give {label:.60}... a label of at most {LONGEST_LABEL} characters.")
-    return Entry(label, settings)
+    if len(label) > MAX_LABEL:
+        raise InputError(f"Give {label:.60}... a label of at most {MAX_LABEL} characters.")
+    return label, settings
 
 
-def _describe(settings: Settings) -> str:
+def _default_label(settings: Settings) -> str:
     """A label such as `pso+adam (inertia=0.5, population=8)`."""
     algorithm, refiner = settings.algorithm, settings.refiner
     name, changed = algorithm.title(), algorithm.model_dump(exclude_unset=True)
@@ -131,22 +122,17 @@ def _describe(settings: Settings) -> str:
         for key, value in refiner:
             if key != "optimizer" and key in refiner.model_fields_set:
                 changed[f"refiner.{key}"] = getattr(value, "__name__", value)
-    changed |= {key: getattr(settings, key) for key in OWN[2:] if key in settings.model_fields_set}
+    given = [key for key in PER_ENTRY[2:] if key in settings.model_fields_set]
+    changed |= {key: getattr(settings, key) for key in given}
     details = ", ".join(f"{key}={value}" for key, value in changed.items())
     return f"{name} ({details})" if details else name
-
-
-def _refuse_twins(values: Iterable[Any], message: str) -> None:
-    value, count = Counter(values).most_common(1)[0]
-    if count > 1:
-        raise InputError(message.format(value))
 
 
 def identify(prepared: Prepared) -> tuple[dict[str, Any], dict[str, Any]]:
     """What must stay as it is for later runs to be comparable: for all entries, and for this."""
     settings, data = prepared.settings, prepared.task.data
     config = to_config(settings, prepared.task)
-    free = {"seed", "address", "schema", *OWN, *(() if settings.seconds else _PLACEMENT)}
+    free = {"seed", "address", "schema", *PER_ENTRY, *(() if settings.seconds else _PLACEMENT)}
     shared = {name: value for name, value in config.items() if name not in free}
     kinds = [type(part).__name__ for part in prepared.task.module.modules()]
     shared["sequence of layers"] = _digest(repr(kinds).encode())
@@ -161,12 +147,12 @@ def identify(prepared: Prepared) -> tuple[dict[str, Any], dict[str, Any]]:
             elif data.schema.classes:
                 targets = targets.reshape(batch.size, -1).squeeze(1).long()
             tensors = [*parts(batch.inputs), targets]
-            sample = pack({str(at): part for at, part in enumerate(tensors)})
+            sample = serialize({str(at): part for at, part in enumerate(tensors)})
             shared[name] = _digest(f"{source.size}".encode() + sample)
-    return shared, {name: config[name] for name in OWN}
+    return shared, {name: config[name] for name in PER_ENTRY}
 
 
-def pack(tensors: Mapping[str, Tensor]) -> bytes:
+def serialize(tensors: Mapping[str, Tensor]) -> bytes:
     """As a safetensors file, which takes no tied or strided tensors."""
     return safetensors.torch.save({name: it.contiguous().clone() for name, it in tensors.items()})
 

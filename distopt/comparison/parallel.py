@@ -14,7 +14,7 @@ Task = Callable[[list[Callable[[Report], None]]], None]
 """Makes one run, with these callbacks added."""
 
 
-class _CalledOff(Exception):
+class _Cancelled(Exception):
     """Raised in a callback, it makes the run save a checkpoint and end without a result."""
 
 
@@ -43,36 +43,36 @@ def run_all(tasks: Sequence[Task], lanes: int) -> None:
             task([])
         return
     # Runs start one at a time, because building a model borrows the global random generators.
-    starting, broken = threading.Lock(), threading.Event()
-    under_way: set[int] = set()
+    starting, cancelled = threading.Lock(), threading.Event()
+    running: set[int] = set()
 
-    def attend(task: Task) -> None:
-        def watch(_: Report | None) -> None:
-            if signals.number or broken.is_set():
-                raise _CalledOff
+    def run_one(task: Task) -> None:
+        def check_cancelled(_: Report | None) -> None:
+            if signals.number or cancelled.is_set():
+                raise _Cancelled
 
         with ExitStack() as start:
             start.enter_context(starting)
-            watch(None)
-            under_way.add(threading.get_ident())
+            check_cancelled(None)
+            running.add(threading.get_ident())
             try:
-                task([lambda _: start.close(), watch])
+                task([lambda _: start.close(), check_cancelled])
             finally:
-                under_way.discard(threading.get_ident())
+                running.discard(threading.get_ident())
 
     def await_all(futures: list[Future[None]]) -> None:
         for future in as_completed(futures):
-            if not isinstance(future.exception(), _CalledOff):
+            if not isinstance(future.exception(), _Cancelled):
                 future.result()
 
     with Signals() as signals, ThreadPoolExecutor(lanes) as pool:
         try:
-            signals.interruptible(await_all, [pool.submit(attend, task) for task in tasks])
+            signals.interruptible(await_all, [pool.submit(run_one, task) for task in tasks])
         except Interrupted:
-            for thread in list(under_way):
+            for thread in list(running):
                 _interrupt(thread)
         finally:
-            broken.set()
+            cancelled.set()
     signals.deliver()
 
 
