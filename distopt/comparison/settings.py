@@ -20,8 +20,6 @@ MAX_LABEL = 100
 PER_ENTRY = tuple(
     "algorithm refiner population batch_size layers weight_decay evaluator precision".split()
 )
-    "algorithm refiner population batch_size layers weight_decay evaluator precision".split()
-)
 """The settings in which entries may differ."""
 _PLACEMENT = ("actors", "device", "gpus")
 _MISPLACED = {
