@@ -1,0 +1,1 @@
+"""Tables, and the values for sentences, worked out from the records: a function a section."""
