@@ -1,8 +1,11 @@
 """Torch calls for many candidates at once.
 
-A `Stack` holds `[n, batch, channels, ...]`. Convolutions fold the candidates into the channel axis
-of a channels-last tensor, so its memory runs batch, height, width, candidate, channel. A call
-without a rule here goes through `torch.vmap`.
+A `Stack` holds `[n, B, C, ...]`. Convolutions *fold* the candidates into the channel axis of a
+channels-last tensor `[B, n * C, H, W]`, so memory runs example, height, width, candidate, channel.
+Values stay in that layout from call to call, and a `Stack` is only a view of it.
+
+A rule takes the arguments of its torch function, any of which may be a `Stack`. If it returns
+`NotImplemented`, or if there is no rule, the call goes through `torch.vmap`.
 """
 
 from collections.abc import Callable
@@ -47,7 +50,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function is pick or (name in POINTWISE and not any(map(torch.is_tensor, args))):
             return Stack(function(data, *args[1:], **kwargs))
         if name in POOLS and data.ndim == 5:
-            if data.stride(0) < data.stride(1):
+            if data.stride(0) < data.stride(1):  # it is folded
                 return _unfold(function(_fold(data), *args[1:], **kwargs), len(data))
             return _image_wise(data, lambda images: function(images, *args[1:], **kwargs))
 
@@ -75,7 +78,7 @@ def _unfold(folded: Tensor, count: int) -> Stack:
 
 
 def _image_wise(data: Tensor, function: Callable[[Tensor], Tensor]) -> Stack:
-    """A function with shared weights, on all candidates' images as one batch."""
+    """A function with shared weights, on all candidates' images as one batch `[n * B, ...]`."""
     images = data.permute(0, 1, 3, 4, 2).contiguous().flatten(0, 1).permute(0, 3, 1, 2)
     return Stack(function(images).unflatten(0, data.shape[:2]))
 
@@ -93,7 +96,17 @@ def _count(*values: Any) -> int:
 
 
 def _rank(value: Tensor | Stack) -> int:
+    """The number of axes that one candidate sees."""
     return value.data.ndim - 1 if isinstance(value, Stack) else value.ndim
+
+
+def _grouped(input: Tensor | Stack, groups: int, count: int) -> tuple[Tensor, int]:
+    """The input and the groups of one convolution that serves `count` candidates."""
+    if isinstance(input, Stack):
+        return _fold(input.data), count * groups
+    if groups == 1:  # all candidates' filters read the one input
+        return input, 1
+    return input.repeat(1, count, 1, 1), count * groups
 
 
 def conv2d(
@@ -105,6 +118,7 @@ def conv2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Any:
+    """Each candidate is a group of one convolution."""
     if _rank(input) != 4:
         return NotImplemented
 
@@ -112,19 +126,14 @@ def conv2d(
         images, weight = channels_last(images), channels_last(weight)
         return F.conv2d(images, weight, bias, stride, padding, dilation, groups)
 
-    count = _count(weight, bias)
-    if not count and isinstance(input, Stack) and weight.numel() <= SMALL_FILTERS:
-        count = len(input.data)  # copies of so few weights cost less than another layout
+    count = _count(input, weight, bias)
     if not count:
-        if isinstance(input, Stack):
-            return _image_wise(input.data, lambda images: convolve(images, weight, bias, groups))
         return convolve(input, weight, bias, groups)
-    weight, bias = _each(weight, count), _each(bias, count)
-    if isinstance(input, Stack):
-        return _unfold(convolve(_fold(input.data), weight, bias, count * groups), count)
-    if groups == 1:  # one wide convolution of the shared input
-        return _unfold(convolve(input, weight, bias, 1), count)
-    return _unfold(convolve(input.repeat(1, count, 1, 1), weight, bias, count * groups), count)
+    # For a few shared weights, a copy for each candidate costs less than leaving the folded layout.
+    if not _count(weight, bias) and weight.numel() > SMALL_FILTERS:
+        return _image_wise(input.data, lambda images: convolve(images, weight, bias, groups))
+    images, groups = _grouped(input, groups, count)
+    return _unfold(convolve(images, _each(weight, count), _each(bias, count), groups), count)
 
 
 def conv_transpose2d(
@@ -140,12 +149,9 @@ def conv_transpose2d(
     count = _count(input, weight, bias)
     if not count or _rank(input) != 4:
         return NotImplemented
-    filters = _each(weight, count)
-    if isinstance(input, Stack) or groups > 1:
-        images = _fold(input.data) if isinstance(input, Stack) else input.repeat(1, count, 1, 1)
-        groups *= count
-    else:  # one wide convolution of the shared input
-        images, filters = input, filters.unflatten(0, (count, -1)).transpose(0, 1).flatten(1, 2)
+    (images, groups), filters = _grouped(input, groups, count), _each(weight, count)
+    if groups == 1:  # [n * in, out, ...] as [in, n * out, ...]
+        filters = filters.unflatten(0, (count, -1)).transpose(0, 1).flatten(1, 2)
     arguments = channels_last(images), channels_last(filters), _each(bias, count)
     settings = stride, padding, output_padding, groups, dilation
     return _unfold(F.conv_transpose2d(*arguments, *settings), count)
@@ -158,7 +164,7 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Any:
         return NotImplemented
     weights = weight.data if isinstance(weight, Stack) else weight.expand(count, -1, -1)
     if isinstance(input, Stack):
-        outputs = torch.bmm(weights, input.data.mT)
+        outputs = torch.bmm(weights, input.data.mT)  # [n, out, B]
     else:
         outputs = (weights.flatten(0, 1) @ input.T).unflatten(0, (count, -1))
     if bias is not None:
@@ -181,42 +187,34 @@ def max_pool2d(
         (v, v) if isinstance(v, int) else (v[0], v[-1])
         for v in (kernel_size, stride or kernel_size, padding, dilation)
     )
-    if not data.is_cpu or pad != (0, 0) or gap != (1, 1) or ceil_mode or return_indices:
-        return NotImplemented
-    if max(size) > 4:
+    plain = pad == (0, 0) and gap == (1, 1) and not ceil_mode and not return_indices
+    if not (plain and data.is_cpu and max(size) <= 4):
         return NotImplemented
     for axis, window, every in zip((-2, -1), size, step, strict=True):
         data = reduce(torch.maximum, data.unfold(axis, window, every).unbind(-1))
     return Stack(data) if isinstance(input, Stack) else data
 
 
-def batch_norm(
-    input: Any,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Any:
+def max_pool1d(input: Any, kernel_size: Any, stride: Any = None, **settings: Any) -> Any:
+    """As images of one row."""
+    size, step = kernel_size, stride or kernel_size
+    if not (isinstance(input, Stack) and isinstance(size, int) and isinstance(step, int)):
+        return NotImplemented
+    pooled = max_pool2d(Stack(input.data.unsqueeze(-2)), (1, size), (1, step), **settings)
+    return pooled if pooled is NotImplemented else Stack(pooled.data.squeeze(-2))
+
+
+def batch_norm(input: Any, mean: Any, var: Any, weight: Any, bias: Any, **settings: Any) -> Any:
     """Each candidate's channels are channels of their own, so its batch statistics are too."""
-    count, settings = _count(input, weight, bias), (running_mean, running_var, weight, bias)
+    count, by_channel = _count(input, weight, bias), (mean, var, weight, bias)
     if not count:
         return NotImplemented
-
-    def normalise(values: Tensor, mean: Any, var: Any, weight: Any, bias: Any) -> Tensor:
-        return F.batch_norm(values, mean, var, weight, bias, training, momentum, eps)
-
     data = input.data if isinstance(input, Stack) else input.expand(count, *input.shape)
-    if (
-        data.ndim == 5
-        and data.stride(0) > data.stride(1)
-        and not training
-        and not _count(*settings)
-    ):
-        return _image_wise(data, lambda images: normalise(images, *settings))
-    return _unfold(normalise(_fold(data), *(_each(value, count) for value in settings)), count)
+    unfolded = data.ndim == 5 and data.stride(0) > data.stride(1)
+    if unfolded and not settings["training"] and not _count(*by_channel):
+        return _image_wise(data, lambda images: F.batch_norm(images, *by_channel, **settings))
+    copies = (_each(value, count) for value in by_channel)
+    return _unfold(F.batch_norm(_fold(data), *copies, **settings), count)
 
 
 def group_norm(
@@ -227,22 +225,6 @@ def group_norm(
     count = len(input.data)
     weight, bias = _each(weight, count), _each(bias, count)
     return _unfold(F.group_norm(_fold(input.data), count * num_groups, weight, bias, eps), count)
-
-
-def max_pool1d(
-    input: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    **named: Any,
-) -> Any:
-    sizes = (kernel_size, stride or kernel_size, padding, dilation)
-    if not isinstance(input, Stack) or not all(isinstance(size, int) for size in sizes):
-        return NotImplemented
-    rows = Stack(input.data.unsqueeze(-2))
-    pooled = max_pool2d(rows, (1, sizes[0]), (1, sizes[1]), (0, padding), (1, dilation), **named)
-    return pooled if pooled is NotImplemented else Stack(pooled.data.squeeze(-2))
 
 
 def reshape(input: Any, *shape: Any, **named: Any) -> Any:
@@ -273,10 +255,6 @@ def cat(tensors: Any, dim: int = 0) -> Any:
     return Stack(joined.permute(3, 0, 4, 1, 2))
 
 
-def _same(input: Any, *_: Any, **__: Any) -> Any:
-    return input
-
-
 _RULES: dict[Any, Callable[..., Any]] = {
     F.conv2d: conv2d,
     F.conv_transpose2d: conv_transpose2d,
@@ -293,5 +271,5 @@ _RULES: dict[Any, Callable[..., Any]] = {
     torch.tanh: tanh,
     Tensor.tanh: tanh,
     torch.cat: cat,
-    Tensor.contiguous: _same,
+    Tensor.contiguous: lambda input, *_, **__: input,
 }

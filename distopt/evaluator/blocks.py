@@ -1,8 +1,12 @@
-"""Blocks: how a row of search coordinates changes a network's weights."""
+"""Blocks: how a row of search coordinates changes a network's weights.
+
+A block has the `names` of the parameters that it changes and the `width` of its rows, and `pieces`
+turns `[n, width]` rows into changes. A row of zeros changes nothing, unless it switches links off.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,20 +24,9 @@ class Piece(NamedTuple):
         return parameters[self.name].view(-1)[self.start : self.start + self.delta.shape[1]]
 
 
-class Block(Protocol):
-    """A row of zeros leaves the network as it is, unless it switches links off."""
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """The parameters that it changes."""
-
-    @property
-    def width(self) -> int: ...
-
-    def pieces(self, rows: Tensor) -> Iterator[Piece]: ...
-
-
 class Span(NamedTuple):
+    """A stretch of one flattened parameter. A coordinate of 1 adds `scale` to its weight."""
+
     name: str
     start: int
     length: int
@@ -114,6 +107,7 @@ class UnitBlock:
         return (len(self.units) if self.mixing is None else self.mixing.shape[1]) * len(self.basis)
 
     def matrices(self, rows: Tensor) -> Tensor:
+        """Each row's Z, as `[n, units, k]`."""
         matrices = rows.unflatten(1, (-1, len(self.basis)))
         return matrices if self.mixing is None else self.mixing.to(rows) @ matrices.clone()
 
@@ -130,3 +124,6 @@ class UnitBlock:
             yield Piece(self.weight, self.units.start * basis.shape[1], (z @ basis).flatten(1))
         if self.bias:
             yield Piece(self.bias, self.units.start, z @ offset)
+
+
+Block = PlainBlock | SwitchedBlock | UnitBlock

@@ -1,4 +1,4 @@
-"""Finding the fastest way to score a block that agrees with the plain loop."""
+"""Finding the fastest mode of scoring a block that agrees with the plain loop."""
 
 import warnings
 from typing import Literal
@@ -14,24 +14,22 @@ from distopt.evaluator.loop import LoopEvaluator
 from distopt.evaluator.trace import Untraceable
 
 EvalMode = Literal["tiled", "whole-batch", "loop"]
+"""Fused on tiles of examples; fused on the whole batch, where examples interact; or not fused."""
 
 
 def fastest_mode(traces: Traces, block: Block, batch: Batch) -> tuple[EvalMode, str]:
-    """The way to score `block`, and if that is the loop, the reason."""
+    """The mode in which to score `block`, and if that is the loop, the reason."""
     batch = batch.slice(0, 12)
     noise = torch.randn(2, block.width, generator=torch.Generator().manual_seed(0))
     rows = (0.3 * noise).to(batch.targets.device)
-    expected = torch.cat(
-        list(LoopEvaluator(traces.module, traces.parameters, block, batch).outputs(rows))
-    )
+    loop = LoopEvaluator(traces.module, traces.parameters, block, batch)
+    expected = torch.cat(list(loop.outputs(rows)))
     reason = "its fused outputs differ from its own"
-    ways: tuple[tuple[EvalMode, int], ...] = (("tiled", 6), ("whole-batch", batch.size))
-    for way, examples in ways:
+    tiles: dict[EvalMode, Tile] = {"tiled": Tile(2, 6), "whole-batch": Tile(2, batch.size)}
+    for mode, tile in tiles.items():
         try:
             with warnings.catch_warnings(action="error"):  # vmap warns where it would loop
-                fused = FusedEvaluator(
-                    traces, block, batch, split=True, room=0, tile=Tile(2, examples)
-                )
+                fused = FusedEvaluator(traces, block, batch, split=True, room=0, tile=tile)
                 (found,) = fused.outputs(rows)
         except Untraceable as error:
             return "loop", str(error)
@@ -41,12 +39,12 @@ def fastest_mode(traces: Traces, block: Block, batch: Batch) -> tuple[EvalMode, 
             reason = f"a call in it cannot be batched ({first_line(error):.80})"
             continue
         if agrees(found, expected):
-            return way, ""
+            return mode, ""
     return "loop", reason
 
 
 def agrees(found: Tensor, expected: Tensor) -> bool:
-    """Whether two candidates' outputs `[2, batch, ...]` are right.
+    """Whether two candidates' outputs `[2, B, ...]` are right.
 
     An error must be small beside the difference between candidates, which is all that matters.
     A sign or a tie may round the other way, which spoils an example; a wrong rule spoils most.

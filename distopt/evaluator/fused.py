@@ -14,33 +14,35 @@ from distopt.data import Batch
 from distopt.data.batch import parts
 from distopt.evaluator.batched import Stack, channels_last
 from distopt.evaluator.blocks import Block, UnitBlock
-from distopt.evaluator.cache import MIXING, ActivationCache, is_plain_mix
+from distopt.evaluator.cache import MIXING, ActivationCache, unit_layer
 from distopt.evaluator.loop import arithmetic
-from distopt.evaluator.trace import Ref, Trace, record
+from distopt.evaluator.trace import Trace, record
 
 CHANNELS = 128
 """Candidates are folded until a CPU's convolution has up to this many channels."""
-_PROBE = 3  # examples in the tape that tiles are planned from
+_PROBE = 3  # examples in the trace that tiles are planned from
 
 
 class Traces:
-    """A module's tapes, one for each shape of input."""
+    """A module's traces, one for each shape of input."""
 
     def __init__(self, module: nn.Module, parameters: dict[str, Tensor]) -> None:
         self.module, self.parameters = module, parameters
-        self._tapes: dict[Any, Trace] = {}
+        self._traces: dict[Any, Trace] = {}
 
     def __getitem__(self, batch: Batch) -> Trace:
         key = tuple(part.shape for part in parts(batch.inputs))
-        if key not in self._tapes:
-            if len(self._tapes) >= 64:  # sequences of every length would never stop adding
-                self._tapes.clear()
-            self._tapes[key] = record(self.module, self.parameters, batch)
-        return self._tapes[key]
+        if key not in self._traces:
+            if len(self._traces) >= 64:  # sequences of every length would never stop adding
+                self._traces.clear()
+            self._traces[key] = record(self.module, self.parameters, batch)
+        return self._traces[key]
 
 
 @dataclass(frozen=True)
 class Tile:
+    """How many candidates and examples go through each torch call together."""
+
     agents: int
     examples: int
 
@@ -49,6 +51,7 @@ class FusedEvaluator:
     """Scores candidates of one block on one batch.
 
     `split` allows tiles of examples, which is right only if examples do not affect each other.
+    `room` is how many numbers a tile's largest activation should have.
     """
 
     def __init__(
@@ -63,41 +66,36 @@ class FusedEvaluator:
         tile: Tile | None = None,
     ) -> None:
         self.block, self.parameters = block, traces.parameters
-        probe = batch.slice(0, _PROBE)
-        cpu = batch.targets.is_cpu
+        probe, cpu = batch.slice(0, _PROBE), batch.targets.is_cpu
         self.tile = tile or _plan(traces[probe], block, probe.size, batch.size, split, room, cpu)
-        self.scenes: list[tuple[ActivationCache, int | None]] = []
         # No tile has one example, whose axis a `squeeze` would drop.
         starts = range(0, max(1, batch.size - 1), max(2, self.tile.examples))
-        for start, stop in pairwise([*starts, batch.size]):
-            part = batch.slice(start, stop)
-            trace = traces[part]
-            scene = ActivationCache(trace, _varying(trace, block), self.parameters, part)
-            self.scenes.append((scene, _adapted(trace, block)))
+        slices = (batch.slice(start, stop) for start, stop in pairwise([*starts, batch.size]))
+        self._caches = [ActivationCache(traces[it], block, self.parameters, it) for it in slices]
         # A block's small changes to a unit's output would drown in bfloat16's rounding.
-        self.bfloat16 = bfloat16 and self.scenes[0][1] is None
+        self.bfloat16 = bfloat16 and self._caches[0].layer is None
 
     def take_over(self, earlier: "FusedEvaluator") -> None:
         """Reuse the layer's inputs from an earlier block of the same layer and batch."""
         if earlier.tile == self.tile:
-            for (scene, _), (old, _) in zip(self.scenes, earlier.scenes, strict=True):
-                scene.inputs = old.inputs
+            for cache, old in zip(self._caches, earlier._caches, strict=True):
+                cache.layer_inputs = old.layer_inputs
 
     def outputs(self, rows: Tensor) -> Iterator[Tensor]:
-        """The outputs `[n, batch, ...]` of one tile of candidates after another."""
+        """The outputs `[n, B, ...]` of one tile of candidates after another."""
         for tile in rows.split(self.tile.agents):
-            weights = matrices = None
+            weights = matrices = None  # made once for all tiles of examples
             outputs = []
-            for scene, adapted in self.scenes:
+            for cache in self._caches:
                 values: dict[int, Any]
-                if adapted is not None and isinstance(self.block, UnitBlock):
+                if cache.layer is not None and isinstance(self.block, UnitBlock):
                     matrices = _with_identity(self.block, tile) if matrices is None else matrices
-                    values = {adapted: scene.adapt(adapted, self.block, matrices)}
+                    values = {cache.layer: cache.unit_outputs(cache.layer, self.block, matrices)}
                 else:
                     weights = weights or _weights(self.block, self.parameters, tile)
-                    values = {scene.trace.parameters[name]: w for name, w in weights.items()}
+                    values = {cache.trace.parameters[name]: w for name, w in weights.items()}
                 with arithmetic(rows.device, self.bfloat16):
-                    outputs.append(scene.run(values))
+                    outputs.append(cache.run(values))
             yield _joined(outputs)
 
 
@@ -111,7 +109,7 @@ def _joined(outputs: list[Tensor]) -> Tensor:
 
 
 def _with_identity(block: UnitBlock, rows: Tensor) -> Tensor:
-    """The units' own outputs then join the one product."""
+    """Each row's `[Z | I]`, as `[n, units, k + units]`."""
     if block.mixing is not None:  # too many units for that to pay
         return block.matrices(rows)
     identity = torch.eye(len(block.units), device=rows.device).expand(len(rows), -1, -1)
@@ -135,51 +133,28 @@ def _weights(block: Block, parameters: Mapping[str, Tensor], rows: Tensor) -> di
     return weights
 
 
-def _varying(trace: Trace, block: Block) -> list[int]:
-    """The calls whose values depend on the block."""
-    changed = {trace.parameters[name] for name in block.names}
-    calls = []
-    for index, node in enumerate(trace.nodes):
-        if not changed.isdisjoint(node.reads):
-            changed.add(index)
-            calls.append(index)
-    return calls
-
-
-def _adapted(trace: Trace, block: Block) -> int | None:
-    """The one call that uses a unit block's weights, if it takes them as they are."""
-    if not isinstance(block, UnitBlock):
-        return None
-    leaves = [trace.parameters[name] for name in block.names]
-    readers = trace.readers(leaves[0])
-    if len(readers) != 1 or trace.readers(leaves[-1]) != readers:
-        return None
-    node = trace.nodes[readers[0]]
-    given = node.args[1 : 1 + len(leaves)] == tuple(map(Ref, leaves))
-    return readers[0] if given and is_plain_mix(node) else None
-
-
 def _plan(
     trace: Trace, block: Block, traced: int, examples: int, split: bool, room: int, cpu: bool
 ) -> Tile:
     """Tile sizes from the shapes alone, so that the same run always rounds the same way."""
-    adapted = _adapted(trace, block)
-    calls = [trace.nodes[index] for index in _varying(trace, block)]
-    share, peak, channels = 1.0, 1.0, None  # of one candidate on one example
-    for node in calls:
-        if isinstance(block, UnitBlock) and adapted is not None and node is calls[0]:
-            share = len(block.units) / node.shape[1] if block.mixing is None else 1.0
-        elif node.function in MIXING or node.name in ("add", "cat", "mul"):
+    layer = unit_layer(trace, block)
+    share = 1.0  # of the channels, in which candidates differ
+    peak = 1.0  # numbers in the largest value of one candidate on one example
+    channels = None  # that a candidate adds to the first convolution
+    for index in trace.downstream(block.names):
+        op = trace.ops[index]
+        if index == layer and isinstance(block, UnitBlock):
+            share = len(block.units) / op.shape[1] if block.mixing is None else 1.0
+        elif op.function in MIXING or op.name in ("add", "cat", "mul"):
             share = 1.0
-        peak = max(peak, share * math.prod(node.shape) / traced)
-        if node.function in (F.conv2d, F.conv_transpose2d) and channels is None:
-            channels = share * node.shape[-3]
-    sizes = [math.prod(trace.nodes[leaf].shape) for leaf in trace.parameters.values()]
-    copied = sum(math.prod(trace.nodes[trace.parameters[name]].shape) for name in block.names)
+        peak = max(peak, share * math.prod(op.shape) / traced)
+        if op.function in (F.conv2d, F.conv_transpose2d) and channels is None:
+            channels = share * op.shape[-3]
+    sizes = {name: math.prod(trace.ops[leaf].shape) for name, leaf in trace.parameters.items()}
     agents = math.ceil(CHANNELS / channels) if cpu and channels else 1024
-    if adapted is None:
-        agents = min(agents, room // copied)
-    room = max(room, min(sum(sizes), 8 * room))  # large weights pay off only over many examples
+    if layer is None:  # each candidate has a copy of the weights
+        agents = min(agents, room // sum(sizes[name] for name in block.names))
+    room = max(room, min(sum(sizes.values()), 8 * room))  # large weights need many examples to pay
     least = min(examples, 16) if split and cpu and channels else examples
     fitting = room / (peak * least)
     if cpu and channels:  # half-empty vectors cost more than leaving the cache a little
@@ -187,7 +162,7 @@ def _plan(
     agents = power_of_two(min(agents, fitting))
     if not split:
         return Tile(agents, examples)
-    widest = max(math.prod(node.shape) for node in trace.nodes if node.function) / traced
+    widest = max(math.prod(op.shape) for op in trace.ops if op.function) / traced
     return Tile(agents, min(examples, power_of_two(room / max(agents * peak, widest))))
 
 

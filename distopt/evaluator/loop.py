@@ -45,7 +45,7 @@ class LoopEvaluator:
     bfloat16: bool = False
 
     def outputs(self, rows: Tensor) -> Iterator[Tensor]:
-        """Each candidate's outputs, `[1, batch, ...]`."""
+        """Each candidate's outputs, `[1, B, ...]`."""
         for row in rows:
             with perturbed(self.parameters, self.block, row), arithmetic(row.device, self.bfloat16):
                 # A forward pass may return a view of a parameter.

@@ -1,6 +1,6 @@
 """A module's forward pass, recorded as a list of torch calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -27,9 +27,9 @@ class Untraceable(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Ref:
-    """The value of an earlier node."""
+    """Stands among an op's arguments for the value of an earlier op."""
 
-    node: int
+    index: int
 
 
 @dataclass
@@ -39,8 +39,8 @@ class Op:
     function: Callable[..., Any] | None = None
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
-    reads: tuple[int, ...] = ()
-    shape: tuple[int, ...] = ()
+    reads: tuple[int, ...] = ()  # the index of each `Ref` among the arguments
+    shape: tuple[int, ...] = ()  # of its value; empty if that is several tensors
 
     def __post_init__(self) -> None:
         self.name: str = getattr(self.function, "__name__", "")
@@ -48,7 +48,7 @@ class Op:
 
     def arguments(self, resolve: Callable[[Ref], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """`args` and `kwargs`, with each reference replaced by its value."""
-        if self._flat:
+        if self._flat:  # the usual case, which is much faster than a search
             return tuple([resolve(a) if type(a) is Ref else a for a in self.args]), self.kwargs
         return substitute((self.args, self.kwargs), Ref, resolve)
 
@@ -57,18 +57,26 @@ class Op:
 class Trace:
     """The inputs come first, then the parameters, then the calls in order."""
 
-    nodes: list[Op]
-    parameters: dict[str, int]
+    ops: list[Op]
+    parameters: dict[str, int]  # each one's index in `ops`
     output: int
 
     @cached_property
     def last_reads(self) -> dict[int, int]:
-        """For each node that is read, the last that does so. The output is read at the very end."""
-        last = {read: index for index, node in enumerate(self.nodes) for read in node.reads}
-        return last | {self.output: len(self.nodes)}
+        """For each op that is read, the last that does so. The output is read at the very end."""
+        last = {read: index for index, op in enumerate(self.ops) for read in op.reads}
+        return last | {self.output: len(self.ops)}
 
-    def readers(self, node: int) -> list[int]:
-        return [index for index, other in enumerate(self.nodes) if node in other.reads]
+    def readers(self, source: int) -> list[int]:
+        return [index for index, op in enumerate(self.ops) if source in op.reads]
+
+    def downstream(self, names: Iterable[str]) -> list[int]:
+        """The calls whose values depend on these parameters."""
+        changed = {self.parameters[name] for name in names}
+        for index, op in enumerate(self.ops):
+            if not changed.isdisjoint(op.reads):
+                changed.add(index)
+        return [index for index in sorted(changed) if self.ops[index].function]
 
 
 def substitute(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
@@ -93,24 +101,26 @@ def record(module: nn.Module, parameters: dict[str, Tensor], batch: Batch) -> Tr
         output = batch.call(module)
     if id(output) not in recorder.known:
         raise Untraceable("its output does not come from torch calls on its inputs")
-    trace = Trace(recorder.nodes, leaves, recorder.known[id(output)])
+    trace = Trace(recorder.ops, leaves, recorder.known[id(output)])
     _pool_before_activation(trace)
     return trace
 
 
 class _Recorder(TorchFunctionMode):
+    """Sees every torch call. One that reads no known tensor gives a constant, and is left out."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.nodes: list[Op] = []
-        self.known: dict[int, int] = {}  # a tensor's id: the node that last wrote it
+        self.ops: list[Op] = []
+        self.known: dict[int, int] = {}  # a tensor's id: the op that last wrote it
         self._alive: list[Any] = []  # so that no id is used twice
 
-    def add(self, node: Op, value: Any) -> int:
-        index = len(self.nodes)
-        self.nodes.append(node)
+    def add(self, op: Op, value: Any) -> int:
+        index = len(self.ops)
+        self.ops.append(op)
         self._alive.append(value)
         if isinstance(value, Tensor):
-            node.shape = tuple(value.shape)
+            op.shape = tuple(value.shape)
             self.known[id(value)] = index
         else:
             for place, part in enumerate(value):
@@ -137,17 +147,13 @@ class _Recorder(TorchFunctionMode):
         )
         if not reads or (not tensors and name in _METADATA):
             return result
-        if (
-            not tensors
-            or name in _SHAPED_BY_DATA
-            or ("out" in kwargs and kwargs["out"] is not None)
-        ):
+        if not tensors or name in _SHAPED_BY_DATA or kwargs.get("out") is not None:
             raise Untraceable(f"its course depends on the data ({name.strip('_')})")
         if name in _DROPOUT and not kwargs.get("training", kwargs.get("train", True)):
             self._alive.append(result)
             self.known[id(result)] = reads[0]
             return result
-        if kwargs.get("inplace"):
+        if kwargs.get("inplace"):  # a replay must not write into values that candidates share
             ref_kwargs["inplace"] = False
         elif name.endswith("_") and not name.endswith("__"):
             func = getattr(Tensor, name[:-1], None) or getattr(nn.functional, name[:-1], None)
@@ -168,13 +174,13 @@ def pick(values: Any, place: int) -> Any:
 
 def _pool_before_activation(trace: Trace) -> None:
     """A rising activation commutes with a maximum, and after it has fewer numbers to touch."""
-    for index, pool in enumerate(trace.nodes):
+    for index, pool in enumerate(trace.ops):
         if pool.name != "max_pool2d" or not pool.shape or len(pool.reads) != 1:
             continue
         before = pool.reads[0]
-        rise = trace.nodes[before]
+        rise = trace.ops[before]
         private = trace.readers(before) == [index] and before != trace.output
         if rise.name in _MONOTONE and rise.args and pool.args and private:
             args = (rise.args[0], *pool.args[1:]), (Ref(before), *rise.args[1:])
-            trace.nodes[before] = Op(pool.function, args[0], pool.kwargs, rise.reads, pool.shape)
-            trace.nodes[index] = Op(rise.function, args[1], rise.kwargs, (before,), pool.shape)
+            trace.ops[before] = Op(pool.function, args[0], pool.kwargs, rise.reads, pool.shape)
+            trace.ops[index] = Op(rise.function, args[1], rise.kwargs, (before,), pool.shape)

@@ -30,7 +30,7 @@ def no_gradients():
 
 
 def setup(make, device=CPU):
-    """A model's tapes, the block of all its weights, and a block of each layer."""
+    """A model's traces, the block of all its weights, and a block of each layer."""
     model = seeded(make)
     replica = Replica(model, untrained_norms(model), device)
     batch = BATCH.to(device)
@@ -39,14 +39,14 @@ def setup(make, device=CPU):
     blocks = []
     for layer in (everything, *layers):
         if layer.weight:
-            frame, cut = (
+            basis, shape = (
                 LayerBasis(0.3, **whiten(layer, replica.module, batch, 0)[0]),
                 BlockShape(2, 5),
             )
         else:
-            frame = LayerBasis(1.0, spreads=spreads(layer, replica.parameters))
-            cut = BlockShape(layer.size if layer is everything else layer.size - 1)
-        blocks.append(frame.block(layer, cut, 0, 1, device))
+            basis = LayerBasis(1.0, spreads=spreads(layer, replica.parameters))
+            shape = BlockShape(layer.size if layer is everything else layer.size - 1)
+        blocks.append(basis.block(layer, shape, 0, 1, device))
     return Traces(replica.module, replica.parameters), blocks
 
 
@@ -118,8 +118,8 @@ def test_bfloat16_is_close_but_not_the_same():
 @pytest.mark.parametrize(("make", "reason"), [(zoo.Recurrent, "batched"), (zoo.Branching, "data")])
 def test_what_cannot_be_fused_is_looped_with_a_reason(make, reason):
     traces, (whole, *_) = setup(make)
-    way, why = fastest_mode(traces, whole, BATCH)
-    assert way == "loop" and reason in why
+    mode, why = fastest_mode(traces, whole, BATCH)
+    assert mode == "loop" and reason in why
 
 
 def test_a_pass_that_is_wrong_in_one_of_twenty_outputs_is_caught():
@@ -140,8 +140,8 @@ def test_a_transposed_convolutions_directions_are_centred_and_uncorrelated():
     model = seeded(lambda: torch.nn.Sequential(torch.nn.ConvTranspose2d(3, 2, 3, 2, 1, 1)))
     batch = Batch(BATCH.inputs[:8, :, :8, :8] + 2, BATCH.targets[:8])
     [layer] = survey(model, batch).layers
-    frame = LayerBasis(1.0, **whiten(layer, model, batch, 0)[0])
-    block = frame.block(layer, BlockShape(1, 28), 0, 1, CPU)
+    basis = LayerBasis(1.0, **whiten(layer, model, batch, 0)[0])
+    block = basis.block(layer, BlockShape(1, 28), 0, 1, CPU)
     loop = LoopEvaluator(model, dict(model.named_parameters()), block, batch)
     changes = torch.cat(list(loop.outputs(torch.eye(28)))) - model(batch.inputs)
     assert not changes[:, :, 0].any()
