@@ -1,4 +1,4 @@
-"""Turning what users type into objects: names from a table, and `module:attribute`."""
+"""Users' words: finding the objects that they name, and showing them safely."""
 
 import difflib
 import os
@@ -50,3 +50,9 @@ def as_cell(text: str) -> str:
     """Text for a CSV file, which a spreadsheet will not take for a formula."""
     formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
     return f"'{text}" if formula and not re.fullmatch(r"[+-]?[\d.]+", text) else text
+
+
+def printable(text: str) -> str:
+    """Text on one line, with control characters and bytes that are no text written as escapes."""
+    unprintable = "[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]"
+    return re.sub(unprintable, lambda found: ascii(found[0])[1:-1], text)

@@ -78,5 +78,4 @@ class Annealing(Algorithm):
         pop.log(temperature=temperature)
 
     def cool(self, pop: Population) -> None:
-        heat = pop.state["heat"] * self.cooling if self.cooling else 1e-6**pop.progress
-        pop.state["heat"] = heat
+        pop.state["heat"] = pop.state["heat"] * self.cooling if self.cooling else 1e-6**pop.progress

@@ -1,7 +1,7 @@
 """The two controls that learn nothing from a population: chance alone, and gradients alone."""
 
 from distopt.algorithms.base import Algorithm, Turn
-from distopt.algorithms.memory import Led
+from distopt.algorithms.operators import Led
 from distopt.population.handle import Population
 
 

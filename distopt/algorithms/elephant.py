@@ -40,8 +40,8 @@ class Elephant(Algorithm):
         males = self._sexes(pop.size)
         matriarch = self.migrate(pop, males)
         self.renew(pop, males, matriarch)
-        self.wander(pop, males)
-        self.graze(pop, ~males, matriarch)
+        pop.move("trial", self._wander, males)
+        pop.move("trial", self._graze, ~males, matriarch=pop.borrow("x", matriarch))
         improved = pop.keep_better("trial", "x")
         pop.explored(improved[males])
         pop.intensified(improved[~males])
@@ -61,18 +61,9 @@ class Elephant(Algorithm):
         pop.state["ages"] = np.where(dead, 0, ages)
         mothers = pop.borrow("x", pop.rng.choice(pop.agents[~males], dead.sum()))
         fathers = pop.borrow("x", pop.rng.choice(pop.agents[males], dead.sum()))
-        pop.move(
-            "x", _calf, dead, mother=mothers, father=fathers, leader=pop.borrow("x", matriarch)
-        )
+        leader = pop.borrow("x", matriarch)
+        pop.move("x", _calf, dead, mother=mothers, father=fathers, leader=leader)
         pop.log(deaths=dead.sum())
-
-    def wander(self, pop: Population, males: np.ndarray) -> None:
-        """Exploration: the males' Levy steps."""
-        pop.move("trial", self._wander, males)
-
-    def graze(self, pop: Population, females: np.ndarray, matriarch: int) -> None:
-        """Intensification: the females search toward and around the matriarch."""
-        pop.move("trial", self._graze, females, matriarch=pop.borrow("x", matriarch))
 
     def _sexes(self, size: int) -> np.ndarray:
         """A mask of the males, spread evenly so that every actor has both sexes."""
@@ -80,9 +71,11 @@ class Elephant(Algorithm):
         return np.diff(np.arange(size + 1) * count // size) > 0
 
     def _wander(self, rows: Rows) -> Tensor:
+        """Exploration: a male's Levy step."""
         return rows.x + self.roam * rows.noise("levy")
 
     def _graze(self, rows: Rows, matriarch: Tensor) -> Tensor:
+        """Intensification: a female's step toward and around the matriarch."""
         return rows.x + self.pull * rows.uniform() * (matriarch - rows.x) + rows.noise()
 
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from distopt.algorithms.base import Algorithm
-from distopt.algorithms.operators import cut_sites, ranks, splice, tournament
+from distopt.algorithms.operators import ranks, splice, tournament
 from distopt.population.handle import Population
 from distopt.population.rows import Rows
 
@@ -55,8 +55,7 @@ class GA(Algorithm):
         fathers = tournament(pop.rng, losses, len(children), self.tournament)
         parents = {"mother": pop.borrow("x", mothers), "father": pop.borrow("x", fathers)}
         if self.crossover == "two-point":
-            sites = cut_sites(pop.rng, len(children), pop.width)
-            pop.move("x", splice, children, sites=sites, **parents)
+            splice(pop, children, **parents)
         else:
             pop.move("x", self._cross, children, **parents)
         return mothers

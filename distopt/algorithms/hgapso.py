@@ -5,9 +5,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from distopt.algorithms.memory import Led
-from distopt.algorithms.operators import cut_sites, ranks, splice, tournament
-from distopt.algorithms.swarm import Swarm
+from distopt.algorithms.operators import Led, ranks, splice, tournament
+from distopt.algorithms.pso import Swarm
 from distopt.population.handle import Population
 from distopt.population.rows import Rows
 
@@ -45,14 +44,11 @@ class HGAPSO(Swarm, Led):
 
     def breed(self, pop: Population, elites: np.ndarray, losses: np.ndarray) -> None:
         """Exploration: children of the moved elites, which start at rest."""
-        count = int((~elites).sum())
-        mothers, fathers = (
-            pop.borrow("x", pop.agents[elites][tournament(pop.rng, losses[elites], count, 2)])
-            for _ in range(2)
-        )
-        sites = cut_sites(pop.rng, count, pop.width)
-        pop.move("x", splice, ~elites, mother=mothers, father=fathers, sites=sites)
-        pop.move(("x", "v"), self._mutate, ~elites, bounded=pop.bounded)
+        parents, children = pop.agents[elites], pop.agents[~elites]
+        mothers = parents[tournament(pop.rng, losses[elites], len(children), 2)]
+        fathers = parents[tournament(pop.rng, losses[elites], len(children), 2)]
+        splice(pop, children, pop.borrow("x", mothers), pop.borrow("x", fathers))
+        pop.move(("x", "v"), self._mutate, children, bounded=pop.bounded)
 
     def _mutate(self, rows: Rows, bounded: bool) -> tuple[Tensor, Tensor]:
         drawn = 2 * rows.uniform() - 1 if bounded else rows.x + rows.noise("uniform")

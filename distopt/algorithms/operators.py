@@ -1,13 +1,35 @@
-"""Operators that several algorithms share."""
+"""What several algorithms share: selection, moves, and memories of good and recent places."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from distopt.algorithms.base import Algorithm
+from distopt.population.commands import Borrow
+from distopt.population.handle import Population
 from distopt.population.rows import Rows
+
+
+class Led(Algorithm):
+    """A rule whose agents may all get worse, so that the best row so far has a slot, `leader`."""
+
+    def start(self, pop: Population) -> None:
+        super().start(pop)
+        pop.declare("leader", rows=1)
+        pop.copy("x", "leader", donors=pop.score("x").argmin())
+
+    def crown(self, pop: Population) -> np.ndarray:
+        """Score the agents. Returns which beat the leader on this batch; the best replaces it."""
+        losses = pop.score("x")
+        better = losses < pop.score("leader")
+        if better.any():
+            pop.copy("x", "leader", donors=losses.argmin())
+        return better
+
+    def answer(self, pop: Population) -> Borrow:
+        return super().answer(pop) if self.blend else pop.borrow("leader", 0)
 
 
 def ranks(losses: np.ndarray) -> np.ndarray:
@@ -21,13 +43,13 @@ def tournament(rng: np.random.Generator, losses: np.ndarray, count: int, size: i
     return entrants[np.arange(count), losses[entrants].argmin(1)]
 
 
-def cut_sites(rng: np.random.Generator, count: int, width: int) -> np.ndarray:
-    """`[count, 2]` ordered sites for `splice`."""
-    return np.sort(rng.integers(width + 1, size=(count, 2)), axis=1)
+def splice(pop: Population, children: np.ndarray, mother: Borrow, father: Borrow) -> None:
+    """Two-point crossover: a child has its father's genes from one random site up to another."""
+    sites = np.sort(pop.rng.integers(pop.width + 1, size=(len(children), 2)), axis=1)
+    pop.move("x", _splice, children, mother=mother, father=father, sites=sites)
 
 
-def splice(rows: Rows, mother: Tensor, father: Tensor, sites: Tensor) -> Tensor:
-    """Two-point crossover: the father's genes from the first site up to the second."""
+def _splice(rows: Rows, mother: Tensor, father: Tensor, sites: Tensor) -> Tensor:
     genes = rows.columns()
     return torch.where((genes >= sites[:, :1]) & (genes < sites[:, 1:]), father, mother)
 
@@ -69,19 +91,25 @@ def redraw(
     return np.where(rng.random(values.shape) < chance, fresh, values)
 
 
-def mean_distance(apart: np.ndarray) -> float:
-    """The unit in which attraction fades: raw distances would make it 0 at a network's size."""
-    return float(apart.sum()) / (len(apart) * (len(apart) - 1)) or 1.0
-
-
-def velocity(
-    x: Any, v: Any, best: Any, leader: Any, pulls: Sequence[Any], uniform: Callable[[], Any]
-) -> Any:
-    """The particle swarm's rule, on tensors or arrays. `pulls` are w, c1 and c2."""
-    inertia, c1, c2 = pulls
-    return inertia * v + c1 * uniform() * (best - x) + c2 * uniform() * (leader - x)
-
-
 def stir(rows: Rows, x: Tensor, turbulence: float) -> Tensor:
     """`x` plus this many random steps."""
     return x + turbulence * rows.noise() if turbulence else x
+
+
+def forget_places(pop: Population, walkers: int, length: int) -> None:
+    """Give each walker an empty trail, which holds sketches of its last `length` places."""
+    pop.state["trails"] = np.full((walkers, length, 1), np.inf)
+
+
+def remember_places(pop: Population, walkers: np.ndarray, places: np.ndarray) -> None:
+    """Add a place to the trail of each walker in a mask, in place of its oldest."""
+    trails = pop.state["trails"]
+    trails = np.broadcast_to(trails, (*trails.shape[:2], places.shape[1])).copy()
+    trails[walkers] = np.concatenate([trails[walkers, 1:], places[:, None]], axis=1)
+    pop.state["trails"] = trails
+
+
+def revisits(pop: Population, places: np.ndarray, radius: float) -> np.ndarray:
+    """Which places are within `radius` steps of their own walker's trail, or of the only one."""
+    apart = np.linalg.norm(places[:, None] - pop.state["trails"], axis=2)
+    return (apart < radius * pop.step).any(1)

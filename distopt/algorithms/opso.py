@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from distopt.algorithms.operators import ranks, velocity
-from distopt.algorithms.pso import PSO
+from distopt.algorithms.operators import ranks
+from distopt.algorithms.pso import PSO, velocity
 from distopt.population.commands import Borrow
 from distopt.population.handle import Population
 
@@ -73,8 +73,8 @@ class OPSO(PSO):
     def deal(self, pop: Population) -> None:
         """Deal the particles out by rank, back and forth, so that the subswarms start level."""
         count = len(pop.state["super"]["x"])
-        lap, seat = np.divmod(ranks(pop.standing("best")), count)
-        pop.state["subswarm"] = np.where(lap % 2, count - 1 - seat, seat)
+        lap, place = np.divmod(ranks(pop.standing("best")), count)
+        pop.state["subswarm"] = np.where(lap % 2, count - 1 - place, place)
 
     def tune(self, pop: Population) -> None:
         """One step of the superswarm. A subswarm's score is the mean of its particles' bests."""

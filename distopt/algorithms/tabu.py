@@ -3,8 +3,7 @@
 import numpy as np
 from pydantic import Field
 
-from distopt.algorithms.memory import Led, forget_places, remember_places, revisits
-from distopt.algorithms.operators import around
+from distopt.algorithms.operators import Led, around, forget_places, remember_places, revisits
 from distopt.population.handle import Population
 
 

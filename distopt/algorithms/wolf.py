@@ -7,8 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from distopt.algorithms.base import Algorithm
-from distopt.algorithms.memory import forget_places, remember_places, revisits
-from distopt.algorithms.operators import mean_distance, wander
+from distopt.algorithms.operators import forget_places, remember_places, revisits, wander
 from distopt.population.handle import Population, distances
 from distopt.population.rows import Rows
 
@@ -87,7 +86,9 @@ class Wolf(Algorithm):
         losses = pop.score("x")
         peers = np.where(apart <= sight[:, None], losses, np.inf).argmin(1)
         joining = wolves & (losses[peers] < losses)
-        d = apart[pop.agents, peers][joining] / mean_distance(apart)
+        # In units of the mean distance: raw ones would make the attraction 0 at a network's size.
+        unit = float(apart.sum()) / (pop.size * (pop.size - 1)) or 1.0
+        d = apart[pop.agents, peers][joining] / unit
         beta = self.beta0 * np.exp(-(d**2))
         pop.move("trial", _approach, joining, peer=pop.borrow("x", peers[joining]), beta=beta)
         return joining

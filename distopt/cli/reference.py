@@ -1,6 +1,7 @@
 """`distopt algorithms` and `distopt settings`: help that is read off the declarations."""
 
 import inspect
+import itertools
 import textwrap
 from typing import Any, Literal, get_args, get_origin
 
@@ -13,11 +14,7 @@ from distopt.cli.text import table
 from distopt.options import Options
 from distopt.training.settings import Refiner
 
-_TERRAINS: dict[SearchMode, str] = {
-    "blocks": "blocks",
-    "whole": "layers=all",
-    "function": "functions",
-}
+_MODES: dict[SearchMode, str] = {"blocks": "blocks", "whole": "layers=all", "function": "functions"}
 _BOUNDS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
 
 
@@ -27,26 +24,17 @@ def algorithms(name: str | None) -> tuple[Any, str]:
         lines = table((key, " ".join(text.split())) for key, text in summaries.items())
         return summaries, f"{lines}\n\n`distopt algorithms NAME` shows one's settings."
     kind = find_algorithm(name)
-    entries, usual = describe(kind, "algorithm."), kind.model_validate({})
+    usual = {title: kind.model_validate({}).on(mode) for mode, title in _MODES.items()}
+    entries = describe(kind, "algorithm.")
     for field, entry in zip(kind.model_fields, entries, strict=True):
-        entry["default"] = {title: getattr(usual.on(on), field) for on, title in _TERRAINS.items()}
-    sizes = {title: kind.populations[on] for on, title in _TERRAINS.items()}
-    own = len(kind.model_fields) - len(Algorithm.model_fields)  # these come first
-    entries = entries[len(entries) - own :] + entries[: len(entries) - own]
-    population = {
-        "name": "population",
-        "default": sizes,
-        "range": f">= {kind.smallest}",
-        "about": "",
-    }
-    found = {
-        "name": kind.title(),
-        "about": _prose(kind),
-        "paper": kind.paper,
-        "settings": [population, *entries],
-    }
+        entry["default"] = {title: getattr(rule, field) for title, rule in usual.items()}
+    sizes = {title: kind.populations[mode] for mode, title in _MODES.items()}
+    size = {"name": "population", "default": sizes, "range": f">= {kind.smallest}", "about": ""}
+    common = len(Algorithm.model_fields)
+    entries = [size, *entries[common:], *entries[:common]]
+    found = {"name": kind.title(), "about": _prose(kind), "paper": kind.paper, "settings": entries}
     head = f"{kind.title()}: {_prose(kind)}\n\nPaper: {kind.paper or 'none'}"
-    return found, f"{head}\n\n{_listing([population, *entries])}"
+    return found, f"{head}\n\n{_listing(entries)}"
 
 
 def settings() -> tuple[Any, str]:
@@ -75,9 +63,8 @@ def _prose(kind: type) -> str:
 def _range(field: FieldInfo) -> str:
     if get_origin(field.annotation) is Literal:
         return " | ".join(map(str, get_args(field.annotation)))
-    limits = [
-        (sign, getattr(rule, key, None)) for rule in field.metadata for key, sign in _BOUNDS.items()
-    ]
+    rules = itertools.product(field.metadata, _BOUNDS.items())
+    limits = ((sign, getattr(rule, key, None)) for rule, (key, sign) in rules)
     return ", ".join(f"{sign} {limit}" for sign, limit in limits if limit is not None)
 
 
@@ -89,8 +76,7 @@ def _listing(entries: list[dict[str, Any]]) -> str:
             values = set(default.values())
             each = ", ".join(f"{value} on {on}" for on, value in default.items())
             default = values.pop() if len(values) == 1 else each
-        lines.append(
-            f"{entry['name']} = {default}" + (f"   ({entry['range']})" if entry["range"] else "")
-        )
+        limits = f"   ({entry['range']})" if entry["range"] else ""
+        lines.append(f"{entry['name']} = {default}{limits}")
         lines += textwrap.wrap(entry["about"], 96, initial_indent="    ", subsequent_indent="    ")
     return "\n".join(lines)

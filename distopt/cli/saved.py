@@ -2,17 +2,15 @@
 
 import csv
 import io
-import re
 from typing import Any
 
 from distopt.api import saved
 from distopt.cli.text import table
 from distopt.cli.words import read_words
-from distopt.names import as_cell, unknown
+from distopt.names import as_cell, printable, unknown
 
 _KEYS = ("data", "model", "loss")
 _WIDEST_MATRIX = 30
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def evaluate(run: str, words: list[str]) -> tuple[Any, str]:
@@ -64,5 +62,4 @@ def predict(run: str, files: list[str], model: str | None) -> tuple[Any, str]:
 
 
 def _cell(name: str) -> str:
-    """A name on one line, with control characters and bytes that are no text written as escapes."""
-    return as_cell(_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], name))
+    return as_cell(printable(name))

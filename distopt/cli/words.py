@@ -52,12 +52,10 @@ def _read_file(path: Path, given: set[str]) -> dict[str, Any]:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
-        hint = (
-            " Put a path with backslashes in 'single quotes'."
-            if "\\" in str(reason) or "hex" in str(reason)
-            else ""
-        )
-        raise InputError(f"Cannot read {path}: {reason}.{hint}") from error
+        message = f"Cannot read {path}: {reason}."
+        if "\\" in str(reason) or "hex" in str(reason):
+            message += " Put a path with backslashes in 'single quotes'."
+        raise InputError(message) from error
     if path.suffix == ".json":
         from distopt.api.config import from_config
 
@@ -104,14 +102,11 @@ def _value(key: str, text: str) -> Any:
 
 def _override(settings: dict[str, Any], keys: list[str], value: Any) -> None:
     key, *rest = keys
-    old = settings.get(key)
-    if not rest:
-        # Naming the algorithm that a file has already keeps the file's settings for it.
-        if not (
-            key in _HEADS and isinstance(old, dict) and old.setdefault(_HEADS[key], value) == value
-        ):
-            settings[key] = value
-        return
-    if not isinstance(old, dict):
-        settings[key] = {_HEADS[key]: old} if key in _HEADS and old is not None else {}
-    _override(settings[key], rest, value)
+    old, head = settings.get(key), _HEADS.get(key)
+    if rest:
+        if not isinstance(old, dict):
+            settings[key] = {head: old} if head and old is not None else {}
+        _override(settings[key], rest, value)
+    # Naming the algorithm that a file has already keeps the file's settings for it.
+    elif not (head and isinstance(old, dict) and old.setdefault(head, value) == value):
+        settings[key] = value

@@ -60,9 +60,9 @@ class Caller:
         if self.style is None:
             # With n == d, a result for each coordinate would pass for one for each point.
             square = len(points) == points.shape[1] > 1
-            return self._settle(points[:-1] if square else points)
+            return self._settle(points[:-1] if square else points).flatten()
         try:
-            return self._call(self.style, points)
+            return self._call(self.style, points).flatten()
         except (TypeError, AttributeError):
             if self.style is not Style.TENSORS:
                 raise
@@ -74,27 +74,27 @@ class Caller:
         for style in Style:
             try:
                 with _Watch() as watch:
-                    values = self._values(style, points)
-                losses = _losses(values, len(points) if style.batched else 1)
+                    losses = self._call(style, points)
             except Exception as error:
                 failures[style] = error
                 continue
             self.style = style
-            if style.batched and np.ndim(values) == 0:  # one point, which may be all that it takes
+            if style.batched and losses.ndim == 0:  # one point, which may be all that it takes
                 return self._prefer(Style.ARRAY, points, losses)
             if style is Style.TENSORS and (unclear := watch.names & _AMBIGUOUS):
-                return self._compare(points, losses, unclear)
+                return self._compare(points, losses.flatten(), unclear)
             return losses
         raise _explain(failures)
 
     def _prefer(self, style: Style, points: Tensor, otherwise: Tensor) -> Tensor:
+        """Change to another style, if that works too."""
         with suppress(Exception):
             otherwise, self.style = self._call(style, points), style
         return otherwise
 
     def _compare(self, points: Tensor, losses: Tensor, methods: set[str]) -> Tensor:
         """Code that runs on both, and gives different values, is taken for NumPy's."""
-        others = self._prefer(Style.ARRAYS, points, losses)
+        others = self._prefer(Style.ARRAYS, points, losses).flatten()
         if torch.allclose(losses, others, rtol=1e-6, atol=0, equal_nan=True):
             self.style = Style.TENSORS
             return losses
@@ -106,23 +106,17 @@ class Caller:
         return others
 
     def _call(self, style: Style, points: Tensor) -> Tensor:
-        return _losses(self._values(style, points), len(points) if style.batched else 1)
-
-    def _values(self, style: Style, points: Tensor) -> Any:
+        """The losses, in the shape that the function gave them."""
         own = (points if style.batched else points[0]).clone()  # the function may change it
-        given = own.numpy() if style in (Style.ARRAYS, Style.ARRAY) else own
         with warnings.catch_warnings():  # NumPy's, about tensors that the user never chose
             warnings.filterwarnings("ignore", "__array", DeprecationWarning)
-            return self.function(given)
-
-
-def _losses(values: Any, count: int) -> Tensor:
-    if values is None:
-        raise _WrongShape("it returned None")
-    losses = values if isinstance(values, Tensor) else torch.as_tensor(np.array(values, float))
-    if losses.numel() != count:
-        raise _WrongShape(f"it returned shape {list(losses.shape)}, not [{count}]")
-    return losses.detach().to("cpu", torch.float64).reshape(-1)
+            values = self.function(own.numpy() if style in (Style.ARRAYS, Style.ARRAY) else own)
+        if values is None:
+            raise _WrongShape("it returned None")
+        losses = values if isinstance(values, Tensor) else torch.as_tensor(np.array(values, float))
+        if losses.numel() != (count := len(points) if style.batched else 1):
+            raise _WrongShape(f"it returned shape {list(losses.shape)}, not [{count}]")
+        return losses.detach().to("cpu", torch.float64)
 
 
 def _explain(failures: dict[Style, Exception]) -> Exception:

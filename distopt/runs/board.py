@@ -1,7 +1,11 @@
-"""A run's one stream of TensorBoard events."""
+"""A run's TensorBoard page: its events, and the points that reports become.
 
-import io
+torch's `SummaryWriter` cannot go back to an earlier step or write to every fsspec URL, so only
+its summaries are used, and `Board` keeps the file.
+"""
+
 import math
+import statistics
 import struct
 import time
 import warnings
@@ -10,25 +14,41 @@ from typing import IO, Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
-from tensorboard.plugins.custom_scalar import layout_pb2
-from tensorboard.plugins.custom_scalar import metadata as layout_metadata
+from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard.summary import custom_scalars, histogram, image
 
 from distopt.errors import RunError
-from distopt.report import Summaries
-from distopt.runs.curves import LAYOUT
+from distopt.report import Report, Summaries
 from distopt.runs.folder import EVENTS
 from distopt.runs.journal import Journal
 from distopt.runs.storage import Storage, to_json
 
-_PREFIX = "events.out.tfevents."
-_REWRITTEN = ("_hparams_/", layout_metadata.CONFIG_SUMMARY_TAG, "result/")
+_REWRITTEN = ("_hparams_/", "custom_scalars__config__", "result/")
+"""Tags that a resumed run writes anew."""
+_LAYOUT = {
+    "Is the search alive?": {
+        "Loss: best, median and worst agent": ("Multiline", ["^loss/"]),
+        "Validation loss": ("Multiline", ["^validation/loss$"]),
+        "Validation accuracy and metrics": ("Multiline", ["^validation/(?!loss$)"]),
+        "Share of moves that improve": ("Multiline", [r"^moves/\w+_success"]),
+        "Diversity and step size": ("Multiline", ["^search/(diversity|step)"]),
+    },
+    "Moves and refiner": {
+        "Moves tried a generation": ("Multiline", [r"^moves/\w+_tried"]),
+        "Loss before and after the refiner": ("Multiline", ["^refiner/(before|after)"]),
+        "Gain of each hand-over": ("Multiline", ["^refiner/gain"]),
+    },
+    "Speed": {
+        "Candidates a second": ("Multiline", ["^speed/candidates_per_second"]),
+        "Seconds a generation, by actor": ("Multiline", ["^speed/actor_seconds/"]),
+    },
+}
+_NAMED_ACTORS = 4
 _MOST_PICTURES = 64
-_SHEET_PIXELS = 280
+_PICTURE_PIXELS = 48
 
 
 class Board:
@@ -40,6 +60,7 @@ class Board:
         self._storage = storage
         parent, _, name = storage.location.rpartition("/")  # the table shows an id's start only
         self._hparams = hparams_pb(dict(_flattened(settings)), trial_id=f"{name} in {parent}")
+        self._maximize = bool(settings.get("maximize"))
         self._is_open = False
         self._superseded: list[str] = []
         """Files to empty, once the one that has their events is stored."""
@@ -54,14 +75,15 @@ class Board:
         storage = self._storage
         self.publish()
         self.close()
-        with storage.writing(_PREFIX):
+        with storage.writing("events.out.tfevents.*"):
             sizes = storage.sizes()
             earlier = sorted(name for name, size in sizes.items() if size and _stamp(name))
             stamp = max([int(time.time()), *(_stamp(name) + 1 for name in sizes)])
-            self._journal, self._is_open = Journal(storage, f"{_PREFIX}{stamp}.distopt"), True
+            self._journal = Journal(storage, f"events.out.tfevents.{stamp}.distopt")
+            self._is_open = True
             self._add(0, file_version="brain.Event:2")
             self._add(0, session_log=SessionLog(status=SessionLog.START))
-            self._add(0, summary=_layout())
+            self._add(0, summary=custom_scalars(_LAYOUT))
             self._add(0, summary=self._hparams)
             # There are two only if a move was cut short, and then the first is the whole one.
             for name in earlier[:1]:
@@ -78,25 +100,28 @@ class Board:
         if summary.value:
             self._add(generation, summary=summary)
 
+    def plot(self, reports: list[Report], previous: Report) -> None:
+        """One point for the reports that have come since the `previous` point."""
+        last = reports[-1]
+        point = _latest(reports) | _moves(reports) | _actor_seconds(reports)
+        point |= {f"validation/{name}": value for name, value in last.validation.items()}
+        if turn := last.handover:
+            point |= {f"refiner/{name}": value for name, value in vars(turn).items()}
+            point["refiner/gain"] = (turn.before - turn.after) * (-1 if self._maximize else 1)
+        if (seconds := last.seconds - previous.seconds) > 0:
+            scored = last.evaluations - previous.evaluations
+            point["speed/candidates_per_second"] = scored / seconds
+        self.scalars(last.generation, point)
+
     def summaries(self, generation: int, summaries: Summaries) -> None:
-        summary = Summary()
         for name, array in summaries.histograms.items():
-            values = np.asarray(array, dtype=np.float64)
-            if (values := values[np.isfinite(values)]).size:
-                summary.value.add(tag=_grouped(name), histo=_histogram(values))
+            if (values := array[np.isfinite(array)].astype(float)).size:
+                margin = 1e-6 * (np.abs(values).max() or 1)  # equal values need buckets too
+                edges = np.linspace(values.min() - margin, values.max() + margin, 31)
+                self._add(generation, summary=histogram(_grouped(name), values, edges))
         for name, pictures in summaries.images.items():
             if pictures.size:
-                summary.value.add(tag=_grouped(name), image=_sheet(pictures))
-        if summary.value:
-            self._add(generation, summary=summary)
-
-    def finish(self, generation: int, figures: Mapping[str, Any]) -> None:
-        scores = {
-            f"result/{name}": value
-            for name, value in figures.items()
-            if name.startswith(("val_", "test_")) and isinstance(value, int | float)
-        }
-        self.scalars(generation, scores)
+                self._add(generation, summary=image(_grouped(name), _legible(pictures)))
 
     def publish(self) -> None:
         """A failed upload is made up for by the next one, and never ends a run."""
@@ -119,8 +144,7 @@ class Board:
 
     def _add(self, step: int, **content: Any) -> None:
         event = Event(wall_time=time.time(), step=step, **content)
-        with self._storage.writing(self._journal.name):
-            RecordWriter(self._journal.file).write(event.SerializeToString())
+        RecordWriter(self._journal).write(event.SerializeToString())
 
 
 def _stamp(name: str) -> int:
@@ -158,57 +182,46 @@ def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[
             yield f"{prefix}{name}", to_json(value).decode().strip('"\n')[:200]
 
 
-def _layout() -> Summary:
-    layout = layout_pb2.Layout()
-    for title, charts in LAYOUT.items():
-        category = layout.category.add(title=title)
-        for name, pattern in charts.items():
-            category.chart.add(title=name).multiline.tag.append(f"^{pattern}")
-    summary = Summary()
-    value = summary.value.add(
-        tag=layout_metadata.CONFIG_SUMMARY_TAG, metadata=layout_metadata.create_summary_metadata()
-    )
-    value.tensor.dtype = "DT_STRING"
-    value.tensor.string_val.append(layout.SerializeToString())
-    return summary
+def _latest(reports: list[Report]) -> dict[str, float]:
+    """The last value of each metric, since not every generation measures every one."""
+    point = {f"search/{name}": value for each in reports for name, value in each.extra.items()}
+    for tag in ("loss/best", "loss/median", "loss/worst", "search/diversity", "search/step"):
+        values = (getattr(each, tag.partition("/")[2]) for each in reversed(reports))
+        if (value := next((each for each in values if each is not None), None)) is not None:
+            point[tag] = value
+    return point
+
+
+def _moves(reports: list[Report]) -> dict[str, float]:
+    point = {}
+    for kind in ("exploration", "intensification"):
+        moves = [getattr(each, kind) for each in reports]
+        if tried := sum(each.tried for each in moves):
+            point[f"moves/{kind}_tried"] = tried / len(reports)
+            point[f"moves/{kind}_success"] = sum(each.improved for each in moves) / tried
+    return point
+
+
+def _actor_seconds(reports: list[Report]) -> dict[str, float]:
+    count = len(reports[-1].actor_seconds)
+    rows = [each.actor_seconds for each in reports if len(each.actor_seconds) == count]
+    means = [sum(column) / len(rows) for column in zip(*rows, strict=True)]
+    named = {str(index): mean for index, mean in enumerate(means)}
+    if count > _NAMED_ACTORS:
+        named = {"fastest": min(means), "median": statistics.median(means), "slowest": max(means)}
+    return {f"speed/actor_seconds/{name}": mean for name, mean in named.items()}
 
 
 def _grouped(name: str) -> str:
     return name if "/" in name else f"weights/{name}"
 
 
-def _histogram(values: np.ndarray) -> HistogramProto:
-    low, high = values.min(), values.max()
-    margin = 1e-6 * (max(abs(low), abs(high)) or 1)  # equal values need buckets too
-    counts, edges = np.histogram(values, bins=30, range=(low - margin, high + margin))
-    return HistogramProto(
-        min=low,
-        max=high,
-        num=values.size,
-        sum=values.sum(),
-        sum_squares=np.square(values).sum(),
-        bucket_limit=edges[1:].tolist(),
-        bucket=counts.tolist(),
-    )
-
-
-def _sheet(pictures: np.ndarray) -> Summary.Image:
-    """`[count, channels, height, width]` as one grid, each picture stretched to full contrast."""
-    tiles = np.nan_to_num(pictures[:_MOST_PICTURES].astype(np.float64), posinf=0, neginf=0)
+def _legible(pictures: np.ndarray) -> np.ndarray:
+    """`[count, channels, height, width]`, each stretched to full contrast, enlarged and framed."""
+    tiles = np.nan_to_num(pictures[:_MOST_PICTURES].astype(float), posinf=0, neginf=0)
     if tiles.shape[1] != 3:
-        tiles = tiles.mean(1, keepdims=True).repeat(3, 1)
+        tiles = tiles.mean(1, keepdims=True)
     tiles -= tiles.min((1, 2, 3), keepdims=True)
-    tiles *= 255 / tiles.max((1, 2, 3), keepdims=True).clip(1e-30)
-    count, _, height, width = tiles.shape
-    columns = min(count, 2 ** math.ceil(math.log2(count) / 2))
-    rows = math.ceil(count / columns)
-    sheet = Image.new("RGB", (columns * (width + 1) + 1, rows * (height + 1) + 1), "steelblue")
-    for index, tile in enumerate(tiles.round().astype(np.uint8).transpose(0, 2, 3, 1)):
-        row, column = divmod(index, columns)
-        sheet.paste(Image.fromarray(tile), (column * (width + 1) + 1, row * (height + 1) + 1))
-    zoom = max(1, _SHEET_PIXELS // max(sheet.size))  # a browser would blur a small one
-    sheet = sheet.resize((sheet.width * zoom, sheet.height * zoom), Image.Resampling.NEAREST)
-    sheet.save(png := io.BytesIO(), "PNG")
-    return Summary.Image(
-        height=sheet.height, width=sheet.width, colorspace=3, encoded_image_string=png.getvalue()
-    )
+    tiles /= tiles.max((1, 2, 3), keepdims=True).clip(1e-30)
+    zoom = max(1, _PICTURE_PIXELS // max(tiles.shape[2:]))  # a browser would blur a small one
+    return np.pad(tiles.repeat(zoom, 2).repeat(zoom, 3), [(0, 0), (0, 0), (2, 2), (2, 2)])

@@ -3,8 +3,8 @@
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from distopt.errors import InputError, RunError
@@ -57,7 +57,7 @@ def latest_checkpoint(
     damaged: dict[str, Damaged] = {}
     for directory in reversed(_whole(folder)):
         try:
-            checkpoint = Checkpoint(folder.storage, directory)
+            checkpoint = Checkpoint(folder.storage.within(directory))
         except Damaged as error:
             damaged[directory] = error
             continue
@@ -77,45 +77,40 @@ def start_again(folder: RunFolder) -> str:
 
 
 class Checkpoint:
-    """Every part is checked when it is opened, so that no team is given half of one."""
+    """Every part is checked when it is opened, so that no run is given half of one."""
 
-    def __init__(self, storage: Storage, directory: str) -> None:
-        self._storage, self._directory = storage, directory
-        with self._checking(_MANIFEST) as path:
-            manifest = json.loads(storage.read(path))
-            refuse_newer(manifest["format"], f"{storage.location}/{path}")
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        with self._checking(_MANIFEST):
+            manifest = json.loads(storage.read(_MANIFEST))
+            refuse_newer(manifest["format"], f"{storage.location}/{_MANIFEST}")
             if manifest.pop("crc32") != _crc(manifest):
                 raise ValueError("its checksum is wrong")
-        with failing(InputError, f"Cannot read {storage.location}/{directory}"):
-            self._sizes = storage.sizes(directory)
         self.generation: int = manifest["generation"]
         self._parts: dict[str, dict[str, Any]] = manifest["parts"]
         self.names = list(self._parts)
-        for name in self.names:
-            self._bytes(name)
+        with failing(InputError, f"Cannot read {storage.location}"):
+            self._sizes = storage.sizes()
+        for part in self._parts.values():
+            with self._checking(part["file"]):
+                self._bytes(part)
 
     def read(self, name: str) -> Tree:
         with self._checking(self._parts[name]["file"]):
-            return trees.loads(self._bytes(name))
+            return trees.loads(self._bytes(self._parts[name]))
 
-    def _bytes(self, name: str) -> bytes:
-        part = self._parts[name]
-        with self._checking(part["file"]) as path:
-            if part["file"] not in self._sizes:
-                raise ValueError("it is missing")
-            if (size := self._sizes[part["file"]]) != part["bytes"]:
-                raise ValueError(f"it has {size} bytes, not {part['bytes']}")
-            data = self._storage.read(path)
-            if zlib.crc32(data) != part["crc32"]:
-                raise ValueError("its checksum is wrong")
-            return data
+    def _bytes(self, part: dict[str, Any]) -> bytes:
+        if (size := self._sizes.get(part["file"])) != part["bytes"]:
+            cause = "it is missing" if size is None else f"it has {size} bytes, not {part['bytes']}"
+            raise ValueError(cause)
+        data = self._storage.read(part["file"])
+        if zlib.crc32(data) != part["crc32"]:
+            raise ValueError("its checksum is wrong")
+        return data
 
-    @contextmanager
-    def _checking(self, file: str) -> Iterator[str]:
-        """Gives a file's path. A store that fails to answer is not taken for damage."""
-        path = f"{self._directory}/{file}"
-        with failing(Damaged, f"The checkpoint file {self._storage.location}/{path} is damaged"):
-            yield path
+    def _checking(self, file: str) -> AbstractContextManager[None]:
+        """A store that fails to answer raises its own error, which is not taken for damage."""
+        return failing(Damaged, f"The checkpoint file {self._storage.location}/{file} is damaged")
 
 
 def _whole(folder: RunFolder) -> list[str]:

@@ -2,13 +2,12 @@
 
 import itertools
 import json
-import os
 import platform
 import re
 import tempfile
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from importlib import metadata as packages
 from pathlib import Path
 from typing import Any, Self
@@ -29,7 +28,7 @@ EVENTS = re.compile(r"events\.out\.tfevents\.(\d+)\.distopt")
 _LOCKS = {LOCK, LEASE}
 
 
-class RunFolder:
+class RunFolder(AbstractContextManager["RunFolder"]):
     """Made by `create`, `open` or `temporary`. A writer holds the folder's lock until `close`.
 
     An exception that leaves a new folder's `with` block before `keep` undoes `create`.
@@ -40,20 +39,21 @@ class RunFolder:
         self.location = storage.location
         self.is_temporary = False
         self._held = ExitStack()
-        self._made: list[Path] = []
+        self._made: list[Path] = []  # the local folders that `create` made
 
     @classmethod
     def create(cls, out: Location | None, name_hint: str = "run") -> Self:
         """A new run in an empty or missing folder; without `out`, in `runs/<hint>-<time>`."""
         refuse_windows()
         with failing(InputError, f"Cannot write a run to {'runs' if out is None else out}"):
-            made: list[Path] = []
-            folder = cls(Storage(_claim_name(name_hint, made) if out is None else out))
-            storage = folder.storage
+            storage = Storage("runs" if out is None else out)
+            made = _missing(Path(storage.root)) if storage.local else []
+            if out is None:
+                storage = Storage(_claim_name(Path(storage.root), name_hint))
+                made.append(Path(storage.root))
+            folder = cls(storage)
             folder._refuse_contents()
-            if storage.local:
-                made += _missing(Path(storage.root))
-                os.makedirs(storage.root, exist_ok=True)
+            storage.make_room(LOCK)
         folder._lock()
         try:
             folder._refuse_contents()  # another run may have come and gone before the lock
@@ -94,9 +94,6 @@ class RunFolder:
         with failing(InputError, f"Cannot open {out}"):
             return Storage(out).exists(CONFIG)
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, failure: object, *_: object) -> None:
         if failure:
             self.discard()
@@ -123,7 +120,7 @@ class RunFolder:
                     storage.remove(LOCK)
             self.close()
             inner = {Path(storage.root, each) for name in names for each in Path(name).parents[:-1]}
-            for made in [*sorted(inner, reverse=True), *self._made] if storage.local else []:
+            for made in sorted({*inner, *self._made}, reverse=True) if storage.local else []:
                 with suppress(OSError):  # it is not empty
                     made.rmdir()
         self.close()
@@ -220,21 +217,18 @@ def _contents(sizes: dict[str, int]) -> set[str]:
 
 
 def _missing(path: Path) -> list[Path]:
-    """The folders that making `path` would make, innermost first."""
+    """The folders that making `path` would make."""
     return [each for each in (path, *path.parents) if not each.exists()]
 
 
-def _claim_name(hint: str, made: list[Path]) -> Path:
+def _claim_name(runs: Path, hint: str) -> Path:
     """Makes a folder that no other run has, even one that starts in the same second."""
     stem = re.sub(r"\W+", "-", hint)[:60].strip("-") or "run"
     stem += time.strftime("-%Y%m%d-%H%M%S")
-    runs = Path("runs").absolute()
-    parents = _missing(runs)
     runs.mkdir(exist_ok=True)
     for attempt in itertools.count(1):
         path = runs / (stem if attempt == 1 else f"{stem}-{attempt}")
         with suppress(FileExistsError):
             path.mkdir()
             break
-    made += [path, *parents]
     return path

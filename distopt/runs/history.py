@@ -1,6 +1,7 @@
 """Reading `metrics.jsonl`, which may be gigabytes long and may have damaged lines."""
 
 import io
+import mmap
 import os
 import weakref
 from collections.abc import Iterator
@@ -10,7 +11,6 @@ import pydantic_core
 
 Line = dict[str, Any]
 _TOTALS = ("generation", "evaluations", "seconds")
-_BLOCK = 1 << 16
 _LARGEST_COPY = 1 << 22
 
 
@@ -45,22 +45,14 @@ class History:
 
 def find_end(file: IO[bytes], generation: int) -> tuple[int, Line | None]:
     """The last whole line up to `generation`, and the offset at which it ends."""
-    for end, text in _backwards(file):
-        if (line := _parse(text)) and line["generation"] <= generation:
-            return end, line
+    if end := file.seek(0, os.SEEK_END):  # an empty file cannot be mapped
+        with mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as text:
+            while end:
+                start = text.rfind(b"\n", 0, end - 1) + 1
+                if (line := _parse(text[start:end])) and line["generation"] <= generation:
+                    return end, line
+                end = start
     return 0, None
-
-
-def _backwards(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
-    """Each line with the offset of its end, from the last to the first."""
-    end, block = file.seek(0, os.SEEK_END), _BLOCK
-    while end:
-        start = file.seek(max(0, end - block))
-        texts = io.BytesIO(file.read(end - start)).readlines()[1 if start else 0 :]
-        block = _BLOCK if texts else 2 * block
-        for text in reversed(texts):
-            yield end, text
-            end -= len(text)
 
 
 def _parse(text: bytes) -> Line | None:

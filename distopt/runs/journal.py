@@ -29,6 +29,13 @@ class Journal:
                 with storage.fs.open(storage.path(name), "rb") as earlier:
                     shutil.copyfileobj(earlier, self.file)
 
+    def write(self, data: bytes) -> None:
+        try:
+            self.file.write(data)
+        except OSError:  # the guard is too slow to enter for every generation
+            with self._storage.writing(self.name):
+                raise
+
     def truncate(self, size: int, ending: bytes = b"") -> None:
         """Replaces all after `size` bytes. A kill leaves the old ending or the new one."""
         self.file.flush()

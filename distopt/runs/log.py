@@ -2,24 +2,20 @@
 
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self
+from contextlib import AbstractContextManager
+from typing import Any
 
-from distopt.errors import RunError
 from distopt.report import Moves, Report, Summaries
-from distopt.runs.curves import Curves
 from distopt.runs.folder import METRICS, RunFolder
 from distopt.runs.history import History, find_end
 from distopt.runs.journal import Journal
 from distopt.runs.storage import to_json
 
-if TYPE_CHECKING:
-    from distopt.runs.board import Board
-
 _UPLOAD_SECONDS = 2.0
 _UPLOAD_SHARE = 0.02  # of the run's time, at most, goes into keeping a remote page live
 
 
-class RunLog:
+class RunLog(AbstractContextManager["RunLog"]):
     """Changes nothing that the folder has until `rewind` has said where the run stands.
 
     `settings` go to HParams, and their `maximize` says which way the refiner's gain points.
@@ -28,18 +24,16 @@ class RunLog:
 
     def __init__(self, folder: RunFolder, settings: Mapping[str, Any]) -> None:
         self._storage = folder.storage
-        self._maximize = bool(settings.get("maximize"))
-        self._board: Board | None = None
+        self._board = None
         if not folder.is_temporary:
-            from distopt.runs import board
+            from distopt.runs.board import Board  # TensorBoard is slow to import
 
-            self._board = board.Board(folder.storage, settings)
+            self._board = Board(folder.storage, settings)
         self._metrics = Journal(folder.storage, METRICS)
         self._upload_at = 0.0
-        self._generation, self._curves = -1, Curves(0, 0.0, self._maximize)
-
-    def __enter__(self) -> Self:
-        return self
+        self._generation = -1
+        self._plotted = Report(-1, 0, 0, 0.0, 0.0)  # the last that TensorBoard has a point for
+        self._unplotted: list[Report] = []
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -54,13 +48,10 @@ class RunLog:
         if report.generation <= self._generation:
             self.rewind(report.generation - 1, to_json(line))
         else:
-            try:  # not `Storage.writing`, which is too slow for every generation
-                self._metrics.file.write(to_json(line))
-            except OSError as error:
-                where = f"{self._storage.location}/{METRICS}"
-                raise RunError(f"Cannot write {where}: {error.strerror}.") from error
+            self._metrics.write(to_json(line))
         self._generation = report.generation
-        if self._curves.add(report):
+        self._unplotted.append(report)
+        if _needs_point(report, self._plotted):
             self._plot()
             self._show()
 
@@ -76,7 +67,8 @@ class RunLog:
             self._metrics.truncate(size, line)
         last = last or {"generation": -1, "evaluations": 0, "seconds": 0.0}
         self._generation = int(last["generation"])
-        self._curves = Curves(last["evaluations"], last["seconds"], self._maximize)
+        self._plotted = Report(self._generation, last["evaluations"], 0, last["seconds"], 0.0)
+        self._unplotted = []
         if self._board:
             self._board.rewind(generation)
 
@@ -85,11 +77,16 @@ class RunLog:
         self._plot()
         self._publish(durably=True)
 
-    def finish(self, figures: Mapping[str, Any]) -> None:
-        """Records the run's validation and test figures, for TensorBoard's table of runs."""
+    def finish(self, result: Mapping[str, Any]) -> None:
+        """Records the run's validation and test metrics, for TensorBoard's table of runs."""
         self._plot()
+        scores = {
+            f"result/{name}": value
+            for name, value in result.items()
+            if name.startswith(("val_", "test_")) and isinstance(value, int | float)
+        }
         if self._board:
-            self._board.finish(max(self._generation, 0), figures)
+            self._board.scalars(max(self._generation, 0), scores)
         self.flush()
 
     def history(self) -> History:
@@ -108,20 +105,31 @@ class RunLog:
                 self._board.close()
 
     def _plot(self) -> None:
-        if (point := self._curves.take()) and self._board:
-            self._board.scalars(self._generation, point)
+        if reports := self._unplotted:
+            if self._board:
+                self._board.plot(reports, self._plotted)
+            self._plotted, self._unplotted = reports[-1], []
 
     def _show(self) -> None:
         """Keeps TensorBoard's page live."""
         start = time.monotonic()
         if self._storage.local or start >= self._upload_at:
             self._publish(durably=False)
-            self._upload_at = start + max(
-                _UPLOAD_SECONDS, (time.monotonic() - start) / _UPLOAD_SHARE
-            )
+            took = time.monotonic() - start
+            self._upload_at = start + max(_UPLOAD_SECONDS, took / _UPLOAD_SHARE)
 
     def _publish(self, durably: bool) -> None:
         if durably or self._storage.local:  # a large file that nobody watches is not uploaded
             self._metrics.publish(durably and self._board is not None)
         if self._board:
             self._board.publish()
+
+
+def _needs_point(report: Report, last: Report) -> bool:
+    """Hundreds of reports a second are thinned, so that a long run's events stay small."""
+    return (
+        report.generation <= 100
+        or bool(report.validation or report.handover)
+        or report.progress - last.progress >= 1 / 200  # so that a short run has a full curve
+        or report.seconds - last.seconds >= max(0.25, report.seconds / 2000)
+    )

@@ -1,11 +1,11 @@
 """A run's progress on stderr: a live bar on a terminal, and plain lines anywhere else."""
 
-import re
 import sys
 from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING, Self
 
+from distopt.names import printable
 from distopt.report import Report
 
 if TYPE_CHECKING:
@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 
 _BAR_SECONDS = 0.2
 _LINE_SECONDS = 5.0
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Progress:
@@ -21,7 +20,7 @@ class Progress:
 
     def __init__(self, enabled: bool = True, maximize: bool = False) -> None:
         self._enabled = enabled
-        self._figure = "score" if maximize else "loss"
+        self._word = "score" if maximize else "loss"
         self._bar: rich.progress.Progress | None = None
         self._shown: deque[Report] = deque(maxlen=2)  # rates are measured across these
         self._unshown: Report | None = None
@@ -60,7 +59,7 @@ class Progress:
 
     def notice(self, text: str) -> None:
         """Prints a line, above the bar if there is one."""
-        text = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+        text = "\n".join(map(printable, text.expandtabs().split("\n")))
         with suppress(OSError):  # a terminal that has hung up must not keep a run from saving
             if self._bar:
                 self._bar.console.out(text, highlight=False)
@@ -70,29 +69,29 @@ class Progress:
     def _show(self, report: Report) -> None:
         self._unshown = None
         self._shown.append(report)
-        text = ", ".join(self._figures(report))
+        text = ", ".join(self._status(report))
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=report.progress, description=text)
         else:
             self.notice(f"{report.progress:4.0%} generation {report.generation}: {text}")
 
-    def _figures(self, report: Report) -> list[str]:
-        figures = []
+    def _status(self, report: Report) -> list[str]:
+        parts = []
         if self._best is not None:
-            figures.append(f"best {self._figure} {self._best:.4g}")
+            parts.append(f"best {self._word} {self._best:.4g}")
         if "accuracy" in self._validation:
-            figures.append(f"val accuracy {self._validation['accuracy']:.1%}")
+            parts.append(f"val accuracy {self._validation['accuracy']:.1%}")
         elif "loss" in self._validation:
-            figures.append(f"val {self._figure} {self._validation['loss']:.4g}")
+            parts.append(f"val {self._word} {self._validation['loss']:.4g}")
         first = self._shown[0]
         if (seconds := report.seconds - first.seconds) > 0:
             rate = (report.evaluations - first.evaluations) / seconds
-            figures.append(f"{rate:,.{0 if rate >= 10 else 1}f} candidates/s")
+            parts.append(f"{rate:,.{0 if rate >= 10 else 1}f} candidates/s")
             if first.progress < report.progress < 1:
                 left = round(seconds * (1 - report.progress) / (report.progress - first.progress))
                 hours = f"{left // 3600}:" if left >= 3600 else ""
-                figures.append(f"{hours}{left // 60 % 60:02}:{left % 60:02} left")
-        return figures
+                parts.append(f"{hours}{left // 60 % 60:02}:{left % 60:02} left")
+        return parts
 
 
 def _live_bar() -> "rich.progress.Progress | None":

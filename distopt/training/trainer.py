@@ -5,31 +5,25 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from distopt.data import Batch, Source
 from distopt.data.seeding import seeded
 from distopt.errors import InputError
 from distopt.models.calls import outputs_of
 from distopt.models.rbm import RBM
+from distopt.objectives.losses import Objective
 from distopt.population.rng import subseed
-from distopt.training.contrastive import ContrastiveDivergence
-from distopt.training.newton import NewtonCG, twice_differentiable
+from distopt.training.optimizers import ContrastiveDivergence, NewtonCG, twice_differentiable
 from distopt.training.settings import Refiner
 
 _NOTE_EVERY = 10
 _CHUNK = 512  # of a gradient over all the data
-_STREAM_EPOCH = 50_000
-
-
-class Loss(Protocol):
-    @property
-    def maximize(self) -> bool: ...
-
-    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
+_STREAM_EPOCH = 50_000  # examples that count as an epoch of an endless stream
 
 
 class Trainer:
@@ -39,7 +33,7 @@ class Trainer:
         self,
         refiner: Refiner,
         parameters: list[Tensor],
-        loss: Loss,
+        loss: Objective,
         weight_decay: float,
         source: Source,
         seed: int,
@@ -100,7 +94,9 @@ class Trainer:
         return step + 1
 
     def state(self) -> dict[str, Any]:
-        optimizer = _on_host(self.optimizer.state_dict())
+        optimizer = tree_map_only(
+            Tensor, lambda it: it.detach().to("cpu", copy=True), self.optimizer.state_dict()
+        )
         return {
             "taken": self.taken,
             "cursor": self.cursor,
@@ -112,9 +108,8 @@ class Trainer:
         self.taken, self.cursor = state["taken"], state["cursor"]
         self.chunk = state.get("chunk", self.chunk)
         # In format 1, `gradient` and `pso-bp` trained every layer, whatever `layers` said.
-        if sum(len(it["params"]) for it in state["optimizer"]["param_groups"]) <= len(
-            self.parameters
-        ):
+        trained = sum(len(group["params"]) for group in state["optimizer"]["param_groups"])
+        if trained <= len(self.parameters):
             self.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
 
     def _step(self, module: nn.Module) -> None:
@@ -165,11 +160,3 @@ class Trainer:
         if self.weight_decay:
             loss = loss + self.weight_decay / 2 * sum(p.square().sum() for p in self.parameters)
         return loss
-
-
-def _on_host(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _on_host(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(map(_on_host, value))
-    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value

@@ -163,7 +163,7 @@ def test_settings_of_any_kind_reach_hparams(folder, events):
     }
 
 
-def test_portraits_take_any_values(folder, events):
+def test_summaries_take_any_values(folder, events):
     histograms = {"lost": np.full(3, np.nan), "flat": np.array([1e30, 1e30, np.inf])}
     images = {f"filters/{c}": np.arange(c * 72.0).reshape(8, c, 3, 3) for c in (1, 3, 5)}
     with opened(folder, {}, 0) as log:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import distopt
-from distopt.runs import history
+from distopt.runs.history import find_end
 from distopt.runs.storage import Storage
 from tests.engine.watch import saving_every
 from tests.helpers import VAL, fit, loss_on, resume, same_weights, tiny_cnn, trace
@@ -176,15 +176,14 @@ def test_a_long_log_is_read_only_when_the_history_is_asked_for(out):
     assert copy.history == result.history and result.history[-1]["generation"] == 4
 
 
-@pytest.mark.parametrize("block", [1, 50, 1000])
-def test_a_log_is_searched_from_its_end(block, monkeypatch):
-    monkeypatch.setattr(history, "_BLOCK", block)
+def test_a_log_is_searched_from_its_end(tmp_path):
     lines = [{"generation": at, "evaluations": 10**at, "seconds": 0} for at in range(1, 9)]
     texts = [json.dumps(line).encode() + b"\n" for line in lines]
-    file = io.BytesIO(b"".join(texts) + texts[0][:-1])
-    assert history.find_end(file, 0) == (0, None)
-    for at, line in enumerate(lines, 1):
-        assert history.find_end(file, at) == (len(b"".join(texts[:at])), line)
+    (tmp_path / "log").write_bytes(b"".join(texts) + texts[0][:-1])
+    with open(tmp_path / "log", "rb") as file:
+        assert find_end(file, 0) == (0, None)
+        for at, line in enumerate(lines, 1):
+            assert find_end(file, at) == (len(b"".join(texts[:at])), line)
 
 
 @pytest.mark.parametrize("damage", [lambda lines: lines[:5], lambda lines: [b"?\n", *lines[1:]]])

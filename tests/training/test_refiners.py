@@ -12,8 +12,7 @@ from distopt.data.arrays import ArraySource
 from distopt.objectives.losses import resolve_objective
 from distopt.runs.trees import dumps, loads
 from distopt.training.moments import load_moments, read_moments
-from distopt.training.newton import conjugate_gradients
-from distopt.training.optimizers import CONTRASTIVE, FIRST_ORDER, RECIPES
+from distopt.training.optimizers import CONTRASTIVE, FIRST_ORDER, RECIPES, conjugate_gradients
 from distopt.training.trainer import Trainer
 
 NAMES = [name for name in RECIPES if name not in CONTRASTIVE]
@@ -65,8 +64,8 @@ def published_change(name, g, t, s, lr):
 
 @pytest.mark.parametrize("name", ["gd", *FIRST_ORDER])
 def test_five_steps_equal_the_published_rule(name):
-    practice, model = trainer(distopt.Refiner(name))
-    assert practice.train(model, steps=5) == 5
+    first, model = trainer(distopt.Refiner(name))
+    assert first.train(model, steps=5) == 5
     w, state = np.zeros(3), {"m": 0.0, "v": 0.0}
     for t in range(1, 6):
         w = w - published_change(name, gradient(w), t, state, RECIPES[name].lr)
@@ -76,15 +75,15 @@ def test_five_steps_equal_the_published_rule(name):
 @pytest.mark.parametrize("decay", [0.0, 0.5])
 @pytest.mark.parametrize(("name", "steps"), [("lbfgs", 3), ("newton-cg", 8), ("gd", 80)])
 def test_the_ridge_solution_is_found(name, steps, decay):
-    practice, model = trainer(distopt.Refiner(name, steps=steps), decay)
-    practice.train(model)
+    first, model = trainer(distopt.Refiner(name, steps=steps), decay)
+    first.train(model)
     best = np.linalg.solve(2 * X.T @ X / 40 + decay * np.eye(3), 2 * X.T @ Y.ravel() / 40)
     np.testing.assert_allclose(weights(model), best, atol=1e-3)
 
 
 def test_one_newton_step_solves_the_damped_system():
-    practice, model = trainer(distopt.Refiner("newton-cg"))
-    practice.train(model, steps=1)
+    first, model = trainer(distopt.Refiner("newton-cg"))
+    first.train(model, steps=1)
     step = np.linalg.solve(2 * X.T @ X / 40 + np.eye(3), -gradient(np.zeros(3)))
     np.testing.assert_allclose(weights(model), step, rtol=1e-4)
 
@@ -92,8 +91,8 @@ def test_one_newton_step_solves_the_damped_system():
 def test_gd_weighs_every_example_alike_across_chunks():
     x = RNG.standard_normal((700, 3)).astype(np.float32)
     y = x[:, :1] ** 3
-    practice, model = trainer(distopt.Refiner("gd"), x=x, y=y)
-    practice.train(model, steps=1)
+    first, model = trainer(distopt.Refiner("gd"), x=x, y=y)
+    first.train(model, steps=1)
     np.testing.assert_allclose(weights(model), -0.1 * gradient(np.zeros(3), x, y), atol=1e-5)
 
 
@@ -111,27 +110,27 @@ def test_conjugate_gradients_solve_positive_systems_and_descend_on_others(size, 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_checkpoint_between_turns_changes_nothing(name):
     refiner = distopt.Refiner(name, steps=2, batch_size=None if name == "gd" else 8)
-    (first, model), (second, twin) = trainer(refiner), trainer(refiner)
+    (first, model), (second, other) = trainer(refiner), trainer(refiner)
     first.train(model)
-    twin.load_state_dict(model.state_dict())
+    other.load_state_dict(model.state_dict())
     second.restore(loads(dumps(first.state(), "trainer")))
     first.train(model)
-    second.train(twin)
-    assert torch.equal(model.weight, twin.weight)
+    second.train(other)
+    assert torch.equal(model.weight, other.weight)
 
 
 @pytest.mark.parametrize("spec", [*FIRST_ORDER, optim.AdamW, optim.RAdam, optim.Adamax])
 def test_two_moments_and_a_count_are_the_whole_state(spec):
     refiner = distopt.Refiner(spec, steps=7)
-    (first, model), (second, twin) = trainer(refiner), trainer(refiner)
+    (first, model), (second, other) = trainer(refiner), trainer(refiner)
     first.train(model)
-    twin.load_state_dict(model.state_dict())
+    other.load_state_dict(model.state_dict())
     moments = [[torch.zeros(1, 3)], [torch.zeros(1, 3)]]
     read_moments(first.optimizer, [model.weight], moments)
-    load_moments(second.optimizer, [twin.weight], moments, 7)
+    load_moments(second.optimizer, [other.weight], moments, 7)
     first.train(model)
-    second.train(twin)
-    torch.testing.assert_close(twin.weight, model.weight, rtol=1e-6, atol=0)
+    second.train(other)
+    torch.testing.assert_close(other.weight, model.weight, rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize("name", NAMES)
