@@ -76,8 +76,8 @@ def bucket(gate):
 
 KILLED = """
 import os, signal, sys, distopt
-from distopt.engine.timer import Pace
-Pace.due = lambda *_: True
+from distopt.engine.timer import CheckpointTimer
+CheckpointTimer.due = lambda *_: True
 def kill(report):
     if report.generation == 4:
         os.kill(os.getpid(), signal.SIGKILL)
