@@ -12,7 +12,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import ray
-from ray._private import state
 
 from distopt import devices
 from distopt.errors import InputError
@@ -34,13 +33,18 @@ GROWTH_SECONDS = 2.0
 class Cluster:
     """The cluster that this process is connected to. Get one from `open_cluster`."""
 
-    def __init__(self, private: bool, alias: str | None) -> None:
+    def __init__(self, alias: str | None, actor_variables: dict[str, str | None]) -> None:
         if ray.util.client.ray.is_connected():
             raise InputError(
                 "Ray Client (ray://) cannot drive a run. Start it with `ray job submit`."
             )
         context = ray.get_runtime_context()
-        self.private = private
+        self.private = alias == "local"
+        self.actor_variables = actor_variables
+        """What an actor must set in its environment. None removes a variable."""
+        self.users = 0
+        self.cleanup = contextlib.ExitStack()
+        """What `close` undoes."""
         self.address: str = context.gcs_address
         self.driver_node: str = context.get_node_id()
         self.gpus = Gpus(self._give_back)
@@ -71,7 +75,7 @@ class Cluster:
 
     def nodes(self) -> list[Node]:
         """The nodes that Ray calls alive, the driver's first, less the GPUs that have failed."""
-        available = state.available_resources_per_node()
+        available = _free_resources()
         nodes = []
         for record in ray.nodes():
             if not record["Alive"]:
@@ -214,8 +218,9 @@ class Cluster:
                 del self._claims[thread]
 
     def close(self) -> None:
-        """Give back what was held beside the runs' actors."""
-        self.gpus.close()
+        """Give back what was held beside the runs' actors, and disconnect."""
+        with self.cleanup:
+            self.gpus.close()
 
     @contextlib.contextmanager
     def _turn(self, on_wait: Callable[[], None]) -> Iterator[None]:
@@ -286,6 +291,13 @@ class Cluster:
                 time.sleep(0.1)
                 owing = self.reachable(owing, seconds=0.3)
             due = {node: due[node] for node in owing}
+
+
+def _free_resources() -> dict[str, dict[str, float]]:
+    """By node id. Ray's public API gives only their sum."""
+    from ray._private.state import available_resources_per_node
+
+    return available_resources_per_node()
 
 
 def _without(node: Node, claims: list[Allocation]) -> Node:

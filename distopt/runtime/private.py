@@ -1,96 +1,48 @@
-"""A program that runs a private Ray node until its standard input closes, then removes it.
+"""The supervisor of a private Ray: runs one node until its standard input closes, then removes it.
 
 It is started by path, in a session of its own, so that signals meant for the driver miss Ray and
-a killed driver is still cleaned up after. It prints the node's address and folder when it is up.
+a killed driver is still cleaned up after. Once the node is up, it prints a line of JSON: the
+address, and the variables that give an actor the user's home and proxies back.
 """
 
 import contextlib
+import ipaddress
 import json
 import os
-import runpy
 import signal
 import site
+import socket
 import sys
 import tempfile
 import time
+import traceback
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import psutil
 
-SETTINGS = {
-    "enable_worker_prestart": False,
-    "prestart_worker_first_driver": False,
-    "enable_metrics_collection": False,
-    "event_stats": False,
-    "task_events_report_interval_ms": 0,
-    "raylet_client_connect_timeout_milliseconds": 10,  # The first try fails, and 1 s is usual.
-    "raylet_client_num_connect_attempts": 3000,
-    "kill_worker_timeout_milliseconds": 500,
-    "raylet_report_resources_period_milliseconds": 25,
-}
-AGENTS = ("--dashboard_agent_command", "--runtime_env_agent_command")
-AGENT_PORTS = ("metrics_agent", "metrics_export", "dashboard_agent_listen", "runtime_env_agent")
-IDLE = "sh -c 'exec cat'"
-"""The raylet insists on running its two agents. They take seconds to start and no run uses them."""
+
+def isolate(folder: str, closed_port: int) -> dict[str, str | None]:
+    """Keep Ray out of the user's home and off the web. Returns the values that this replaced."""
+    # Without this file in its home, a head probes the cloud metadata addresses.
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+    # Should Ray try that or any other request anyway, its proxy refuses the connection.
+    proxies = dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{closed_port}")
+    proxies["no_proxy"] = "127.0.0.1,localhost"
+    variables = {"HOME": folder, "PYTHONUSERBASE": site.getuserbase(), **proxies}
+    replaced = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables, RAY_TMPDIR=folder)
+    return replaced
 
 
-def isolate(folder: str) -> None:
-    """Keep Ray on loopback and out of the user's home. Must come before Ray is imported."""
-    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")  # A second bar to metadata probes.
-    os.environ.update(
-        PYTHONUSERBASE=site.getuserbase(),
-        HOME=folder,
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-        RAY_USAGE_STATS_ENABLED="0",
-        RAY_USAGE_STATS_REPORT_URL="",
-        OMP_NUM_THREADS="1",  # No thread pools before a fork. Each actor then sets its own count.
-        MKL_NUM_THREADS="1",
-        OPENBLAS_NUM_THREADS="1",
-    )
-
-
-def start_node(folder: str, cpus: int, gpus: int | None) -> Any:
-    """Start Ray's control store and raylet, and none of its other services."""
-    from ray._private import services
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-    from ray._raylet import persist_port  # type: ignore[attr-defined]
-
-    class BareNode(Node):
-        def start_api_server(self, **_: Any) -> None:
-            """The API server is what probes the cloud metadata addresses."""
-
-        def start_raylet(self, *args: Any, **options: Any) -> None:
-            for name in AGENT_PORTS:  # The raylet waits for these. -1 says that there is none.
-                persist_port(self.get_session_dir_path(), self.node_id, f"{name}_port", -1)
-            super().start_raylet(*args, **options)
-
-    start_process = services.start_ray_process
-
-    def start_without_agents(command: list[str], *args: Any, **options: Any) -> Any:
-        flags = [word.partition("=")[0] for word in command]
-        command = [f"{f}={IDLE}" if f in AGENTS else w for f, w in zip(flags, command, strict=True)]
-        return start_process(command, *args, **options)
-
-    worker = None
-    if sys.platform == "linux":  # Elsewhere, system libraries do not survive a fork.
-        worker = str(Path(__file__).with_name("forks.py"))
-        runpy.run_path(worker)["serve"](folder)
-
-    services.start_ray_process = start_without_agents  # type: ignore[assignment]
-    parameters = RayParams(
-        num_cpus=cpus,
-        num_gpus=gpus,
-        resources={"TPU": 0},  # Ray would ask a metadata server about any that it found.
-        temp_dir=folder,
-        session_name="session",
-        worker_path=worker,
-        no_monitor=True,
-        include_log_monitor=False,  # type: ignore[arg-type]
-        _system_config=dict(SETTINGS),  # type: ignore[arg-type]
-    )
-    return BareNode(parameters, head=True, shutdown_at_exit=False, spawn_reaper=True)
+def check_listeners(processes: Iterable[psutil.Process]) -> None:
+    """Raise unless the processes listen on loopback only. Ray does not promise that they do."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for connection in process.net_connections("tcp"):
+                host = ipaddress.ip_address(connection.laddr.ip.removeprefix("::ffff:"))
+                if connection.status == psutil.CONN_LISTEN and not host.is_loopback:
+                    raise OSError(f"{process.name()} listens on {host}, where others can reach it.")
 
 
 def kill_session() -> None:
@@ -105,20 +57,29 @@ def kill_session() -> None:
         if not found:
             break
         time.sleep(0.01)
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.Error):
-            child.wait(1)
+    psutil.wait_procs(psutil.Process().children(), timeout=1)
 
 
-def main() -> None:
+def main(cpus: int, gpus: int | None) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    # Ray's sockets live in the folder, and a socket's path holds about 100 bytes.
-    parent = None if len(os.fsencode(tempfile.gettempdir())) < 55 else "/tmp"
+    driver = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # What Ray prints goes to the log.
+    # Ray's sockets live 85 bytes below the folder, and a socket's path holds 103.
+    parent = None if len(os.fsencode(tempfile.gettempdir())) < 19 else "/tmp"
     with tempfile.TemporaryDirectory(prefix="distopt-", dir=parent) as folder:
         try:
-            isolate(folder)
-            node = start_node(folder, *json.loads(sys.argv[1]))
-            print(json.dumps([node.address, folder]), flush=True)
+            closed = socket.socket()
+            closed.bind(("127.0.0.1", 0))
+            replaced = isolate(folder, closed.getsockname()[1])
+            import ray
+
+            # Ray would ask a metadata server about any TPU that it found.
+            resources = {"num_cpus": cpus, "num_gpus": gpus, "resources": {"TPU": 0}}
+            ray.init("local", include_dashboard=False, log_to_driver=False, **resources)
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Ray has set its own.
+            check_listeners([psutil.Process(), *psutil.Process().children(recursive=True)])
+            address = ray.get_runtime_context().gcs_address
+            print(json.dumps([address, replaced]), file=driver, flush=True)
             sys.stdin.read()
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -126,5 +87,9 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
-    os._exit(0)  # The driver is waiting, and Ray's exit hooks have nothing left to do.
+    try:
+        main(*json.loads(sys.argv[1]))
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(0)  # The driver is waiting, and Ray's exit hooks would look for the node.

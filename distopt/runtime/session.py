@@ -1,6 +1,7 @@
 """Opens a cluster: the one at an address, the caller's own Ray, or a private local one."""
 
 import ctypes
+import importlib
 import json
 import logging
 import os
@@ -12,14 +13,14 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-from unittest import mock
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+import psutil
 import torch
 
 from distopt import devices
@@ -30,28 +31,36 @@ if TYPE_CHECKING:
 
 CONNECT_SECONDS = 3
 
-FOREIGN = (
-    "RAY_ADDRESS",
-    "RAY_AUTH_TOKEN_PATH",
-    "RAY_GCS_SERVER_PORT",
-    "RAY_JOB_CONFIG_JSON_ENV_VAR",
-    "RAY_REDIS_ADDRESS",
-    "RAY_RUNTIME_ENV_HOOK",
-)
-"""Variables that speak of some other cluster, and that a private one must not see."""
+PRIVATE_VARIABLES = {
+    # These speak of some other cluster.
+    "RAY_ADDRESS": None,
+    "RAY_AUTH_TOKEN_PATH": None,
+    "RAY_GCS_SERVER_PORT": None,
+    "RAY_JOB_CONFIG_JSON_ENV_VAR": None,
+    "RAY_REDIS_ADDRESS": None,
+    "RAY_RUNTIME_ENV_HOOK": None,
+    "RAY_AUTH_MODE": "token",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, it keeps Ray on loopback.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # Older Rays hide GPUs from who reserves none.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",
+    # These save work that no run needs, or shorten a wait.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_client_connect_timeout_milliseconds": "10",
+    "RAY_raylet_client_num_connect_attempts": "3000",
+    "RAY_kill_worker_timeout_milliseconds": "500",
+    "RAY_raylet_report_resources_period_milliseconds": "25",
+}
+"""For a private Ray and its driver. None removes a variable."""
 
-
-@dataclass
-class _Shared:
-    """Ray allows a process one connection, so all who open a cluster share it."""
-
-    cluster: "Cluster"
-    users: int = 0
-    cleanup: ExitStack = field(default_factory=ExitStack)
-
-
+# Ray allows a process one connection, so all who open a cluster share it.
 _lock = threading.Lock()
-_shared: _Shared | None = None
+_shared: "Cluster | None" = None
 
 
 @contextmanager
@@ -62,66 +71,59 @@ def open_cluster(address: str | None = None) -> Iterator["Cluster"]:
     """
     global _shared
     with _lock:
-        shared = _shared = _shared or _open(address)
-        shared.users += 1
+        cluster = _shared = _shared or _open(address)
+        cluster.users += 1
     try:
-        if address and not shared.cluster.answers_to(address):
+        if address and not cluster.answers_to(address):
             raise InputError(
                 f"address={address} was asked for, but this process is already connected to "
-                f"the Ray cluster at {shared.cluster.address}."
+                f"the Ray cluster at {cluster.address}."
             )
-        yield shared.cluster
+        yield cluster
     finally:
         with _lock:
-            shared.users -= 1
-            if not shared.users:
+            cluster.users -= 1
+            if not cluster.users:
                 _shared = None
-                shared.cleanup.close()
+                cluster.close()
 
 
-def _open(address: str | None) -> _Shared:
+def _open(address: str | None) -> "Cluster":
+    target, actor_variables = None, {}
     with ExitStack() as cleanup:
-        target = address or os.environ.get("RAY_ADDRESS") or "local"
-        theirs = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-        if not theirs:
-            with _without_widget_advice():
-                cleanup.enter_context(_private() if target == "local" else _joined(target))
+        if not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+            target = address or os.environ.get("RAY_ADDRESS") or "local"
+            if target == "local":
+                actor_variables = _start_private(cleanup)
+            else:
+                _join(target, cleanup)
         from distopt.runtime.cluster import Cluster
 
-        cluster = Cluster(
-            private=not theirs and target == "local", alias=None if theirs else target
-        )
-        cleanup.callback(cluster.close)
-        return _Shared(cluster, cleanup=cleanup.pop_all())
+        cluster = Cluster(target, actor_variables)
+        cluster.cleanup.push(cleanup.pop_all())
+        return cluster
 
 
-@contextmanager
-def _without_widget_advice() -> Iterator[None]:
-    """In a notebook, Ray and its progress bars ask for ipywidgets, which no run uses."""
-    widgets = logging.getLogger("ray.widgets.util")
-    with mock.patch.object(widgets, "disabled", True), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "IProgress not found")
-        yield
-
-
-@contextmanager
-def _joined(address: str) -> Iterator[None]:
+def _join(address: str, cleanup: ExitStack) -> None:
     if "://" in address:
         raise InputError(
             f"address={address} is a URL. Give the head's host:port, or 'auto', on a node of the "
             "cluster; from elsewhere, start the run with `ray job submit`."
         )
-    with ExitStack() as stack:
-        try:
-            if address != "auto":
-                _knock(address)
-            stack.enter_context(_connected(address, {"RAY_gcs_server_port_wait_time_s": "1"}))
-        except (OSError, ValueError, RuntimeError) as error:
-            raise InputError(f"Cannot join a Ray cluster at {address}: {error}") from None
-        yield
+    variables = {"RAY_gcs_server_port_wait_time_s": "1", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+    try:
+        if address != "auto":
+            _check_head(address)
+        if not any(it.info["name"] == "raylet" for it in psutil.process_iter(["name"])):
+            raise OSError(
+                "this machine is not one of its nodes. Run there, or use `ray job submit`."
+            )
+        cleanup.enter_context(_connected(address, variables))
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"Cannot join a Ray cluster at {address}: {error}") from None
 
 
-def _knock(address: str) -> None:
+def _check_head(address: str) -> None:
     """Fail at once unless a gRPC server is at the address. Ray itself would try for minutes."""
     parts = urlsplit(f"//{address}")
     if not parts.hostname or parts.port is None:
@@ -133,93 +135,89 @@ def _knock(address: str) -> None:
                 raise ConnectionError("what answers there is not Ray's head (usually port 6379)")
 
 
-@contextmanager
-def _private() -> Iterator[None]:
-    variables: dict[str, str | None] = dict.fromkeys(FOREIGN)
-    variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+def _start_private(cleanup: ExitStack) -> dict[str, str | None]:
+    """Start a private Ray and connect to it. Returns the variables for its actors."""
+    variables = PRIVATE_VARIABLES | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
     # Actors compute outside the main thread, whose arena alone can keep large freed blocks.
-    inherited = {"MALLOC_ARENA_MAX": "1", **os.environ, **variables}
+    inherited = {"MALLOC_ARENA_MAX": "1", "OPENBLAS_NUM_THREADS": "1", **os.environ, **variables}
     # Ray's own count of cores takes no notice of `taskset`.
     resources = json.dumps([devices.cores(), None if torch.backends.cuda.is_built() else 0])
-    with (
-        tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("private.py"), resources],
-            env={k: v for k, v in inherited.items() if v is not None},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            start_new_session=True,
-        ) as keeper,
-    ):
-        try:
-            with _environment({}):
-                from ray._private import ray_constants  # Loads while the keeper starts.
+    log = cleanup.enter_context(tempfile.TemporaryFile("w+", errors="replace"))  # noqa: SIM115
+    supervisor = subprocess.Popen(
+        [sys.executable, "-P", Path(__file__).with_name("private.py"), resources],
+        env={name: value for name, value in inherited.items() if value is not None},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=log,
+        start_new_session=True,
+    )
+    cleanup.enter_context(supervisor)
+    cleanup.callback(supervisor.terminate)  # A fork of this process may hold its input open.
+    with _environment({}), _without_advice():
+        import ray  # noqa: F401  It loads while the node starts.
 
-            assert keeper.stdout
-            if not (line := keeper.stdout.readline()):
-                log.seek(0)
-                raise RunError(f"Ray did not start (actors=0 runs without it):\n{log.read()}")
-            address, folder = json.loads(line)
-            with (
-                # Left on, it makes Ray swap 127.0.0.1 for the machine's network address.
-                mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-                _connected(address, variables, _temp_dir=folder),
-            ):
-                yield
-        finally:
-            keeper.terminate()  # Closing its input is not enough: a fork of ours may hold it.
+    assert supervisor.stdout
+    if not (line := supervisor.stdout.readline()):
+        log.seek(0)
+        raise RunError(f"Ray did not start (actors=0 runs without it):\n{log.read()}")
+    address, actor_variables = json.loads(line)
+    cleanup.enter_context(_connected(address, variables))
+    return actor_variables
 
 
 @contextmanager
-def _connected(address: str, variables: dict[str, str | None], **options: Any) -> Iterator[None]:
-    """Connect as a driver that prints nothing, and keep Ray off this process's settings."""
-    with _environment({}):
+def _connected(address: str, variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Connect as a driver that prints nothing, and keep Ray off this process's settings.
+
+    Ray has no public way to read its variables again, or to stop printing the cluster's errors.
+    """
+    with _environment({}), _without_advice():
         import ray
-        from ray._private import ray_constants, utils, worker
+        from ray._private import ray_constants, worker
+        from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
-    connect = worker.connect
-
-    def connect_from_a_node(node: Any, *args: Any, **named: Any) -> None:
-        if not os.path.exists(node.raylet_socket_name):  # Ray would abort the process.
-            raise ConnectionError(
-                "this machine is not one of its nodes. Run there, or use `ray job submit`."
-            )
-        connect(node, *args, **named)
+    def reread_variables() -> None:
+        importlib.reload(ray_constants)
+        Config.initialize("")
+        AuthenticationTokenLoader.instance().reset_cache()
 
     logger = logging.getLogger("ray")
     level = logger.level
     try:
-        with (
-            _environment(variables),
-            _sigterm_kept(),
-            mock.patch.object(worker, "connect", connect_from_a_node),
-            mock.patch.object(utils, "set_sigterm_handler"),
-            mock.patch.object(worker, "listen_error_messages"),  # It prints to standard output.
-            mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
-        ):
-            _reread_credentials()
-            ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False, **options)
+        with _environment(variables), _sigterm_kept(), _without_advice():
+            reread_variables()
+            with ThreadPoolExecutor(1) as pool:  # In the main thread, Ray sets a SIGTERM handler.
+                pool.submit(
+                    ray.init, address, logging_level="critical", log_to_driver=False
+                ).result()
+        worker.global_worker.threads_stopped.set()
+        worker.global_worker.gcs_error_subscriber.close()  # type: ignore[attr-defined]
         yield
     finally:
         with _environment({}), _sigterm_kept():
             ray.shutdown()
-            _reread_credentials()
+            reread_variables()
         logger.setLevel(level)
 
 
-def _reread_credentials() -> None:
-    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
-
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
+@contextmanager
+def _without_advice() -> Iterator[None]:
+    """Older Rays print tips, and in a notebook all ask for ipywidgets, which no run uses."""
+    logger = logging.getLogger("ray.widgets.util")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "IProgress not found|Tip: ")
+            yield
+    finally:
+        logger.disabled = disabled
 
 
 @contextmanager
-def _environment(variables: dict[str, str | None]) -> Iterator[None]:
+def _environment(variables: Mapping[str, str | None]) -> Iterator[None]:
     """Set variables (None removes one), and afterwards undo that and whatever Ray has set."""
 
-    def apply(values: dict[str, str | None]) -> None:
+    def apply(values: Mapping[str, str | None]) -> None:
         for name, value in values.items():
             if value is None:
                 os.environ.pop(name, None)

@@ -10,25 +10,51 @@ import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
 
 from distopt.errors import InputError
+from distopt.runtime.private import check_listeners
 from distopt.runtime.session import open_cluster
 
 ROOT = Path(__file__).parents[2]
 
+CANARY = """
+import os, sys
+
+def note(*words):
+    with open(os.environ["CANARY_LOG"], "a") as log:
+        print(*words, file=log)
+
+def audit(event, args):
+    if event == "socket.getaddrinfo":
+        host, port = args[:2]
+    elif event in ("socket.connect", "socket.sendto") and isinstance(args[1], tuple):
+        host, port = args[1][:2]
+    else:
+        return
+    proxied = os.environ.get("http_proxy", "").endswith(f":{port}")
+    if proxied or host not in (None, "127.0.0.1", "::1", "localhost"):
+        note("contacts", host, port, *sys.orig_argv[:3])
+        raise ConnectionRefusedError
+
+note("watches", *map(os.path.basename, sys.orig_argv[:3]))
+sys.addaudithook(audit)
+"""
+"""As sitecustomize.py, it notes and stops what any Python process tries to send off the host."""
+
 
 @contextmanager
-def driver():
+def driver(**more):
     """A driver with its own process group, home and temporary folder, which must end up empty."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+    with tempfile.TemporaryDirectory(dir="/tmp", prefix="t") as folder:
         variables = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
         with subprocess.Popen(
             [sys.executable, "-m", "tests.runtime.private_driver"],
             cwd=ROOT,
-            env=variables | {"HOME": folder, "TMPDIR": folder},
+            env=variables | {"HOME": folder, "TMPDIR": folder} | more,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -42,7 +68,7 @@ def driver():
 
 def ready(process):
     line = process.stdout.readline()
-    assert line.startswith("127.0.0.1:"), line + process.stdout.read()
+    assert line.startswith("127.0.0.1:"), line + process.communicate("\n\n")[0]
     return psutil.Process(process.pid).children(recursive=True)
 
 
@@ -60,8 +86,10 @@ def is_loopback(text):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-def test_a_private_ray_is_quiet_sealed_and_outlasts_signals():
-    with driver() as process:
+def test_a_private_ray_is_quiet_sealed_and_outlasts_signals(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(CANARY)
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    with driver(PYTHONPATH=path, CANARY_LOG=str(tmp_path / "log"), no_proxy="*") as process:
         for _ in range(2):
             family = ready(process)
             everyone = [psutil.Process(process.pid), *family]
@@ -73,12 +101,14 @@ def test_a_private_ray_is_quiet_sealed_and_outlasts_signals():
                 if end
             ]
             assert ends and all(is_loopback(end.ip) for end in ends)
-            # The dashboard's API server is what would probe the cloud metadata addresses.
-            programs = {Path(word).name for member in family for word in member.cmdline()[:3]}
-            assert "raylet" in programs and not programs & {"dashboard.py", "agent.py", "main.py"}
             [raylet] = [member for member in family if member.name() == "raylet"]
             assert raylet.environ()["RAY_AUTH_MODE"] == "token"
             assert len(raylet.environ()["RAY_AUTH_TOKEN"]) == 64
+            assert raylet.environ()["no_proxy"] == "127.0.0.1,localhost"
+            proxy = urlsplit(raylet.environ()["http_proxy"])
+            assert proxy.hostname == "127.0.0.1"
+            with pytest.raises(ConnectionRefusedError):
+                socket.create_connection((proxy.hostname, proxy.port))
 
             os.killpg(process.pid, signal.SIGINT)
             os.killpg(process.pid, signal.SIGTERM)
@@ -88,6 +118,20 @@ def test_a_private_ray_is_quiet_sealed_and_outlasts_signals():
         assert process.wait() == 0
         assert int(handled) >= 3 and unchanged == "True"
         assert not running(family)
+    # The dashboard's process is the one that would probe the cloud metadata addresses.
+    log = (tmp_path / "log").read_text()
+    assert log.count("dashboard.py") == 2 and "contacts" not in log, log
+
+
+def test_a_listener_that_other_hosts_could_reach_ends_the_start(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        process = psutil.Process()
+        [listener] = [it for it in process.net_connections() if it.fd == server.fileno()]
+    monkeypatch.setattr(process, "net_connections", lambda _: [listener])
+    check_listeners([process])
+    listener = listener._replace(laddr=listener.laddr._replace(ip="::"))
+    with pytest.raises(OSError, match="listens on ::, where others can reach it"):
+        check_listeners([process])
 
 
 def test_a_killed_driver_leaves_nothing_behind():
