@@ -73,9 +73,14 @@ def main(cpus: int, gpus: int | None) -> None:
             replaced = isolate(folder, closed.getsockname()[1])
             import ray
 
-            # Ray would ask a metadata server about any TPU that it found.
-            resources = {"num_cpus": cpus, "num_gpus": gpus, "resources": {"TPU": 0}}
-            ray.init("local", include_dashboard=False, log_to_driver=False, **resources)
+            ray.init(
+                "local",
+                num_cpus=cpus,
+                num_gpus=gpus,
+                resources={"TPU": 0},  # Ray would ask a metadata server about any that it found.
+                include_dashboard=False,
+                log_to_driver=False,
+            )
             signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Ray has set its own.
             check_listeners([psutil.Process(), *psutil.Process().children(recursive=True)])
             address = ray.get_runtime_context().gcs_address

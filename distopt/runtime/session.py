@@ -188,7 +188,7 @@ def _connected(address: str, variables: Mapping[str, str | None]) -> Iterator[No
             reread_variables()
             with ThreadPoolExecutor(1) as pool:  # In the main thread, Ray sets a SIGTERM handler.
                 pool.submit(
-                    ray.init, address, logging_level="critical", log_to_driver=False
+                    ray.init, address, logging_level=logging.CRITICAL, log_to_driver=False
                 ).result()
         worker.global_worker.threads_stopped.set()
         worker.global_worker.gcs_error_subscriber.close()  # type: ignore[attr-defined]
