@@ -54,14 +54,12 @@ _PICTURE_PIXELS = 48
 class Board:
     """Writes nothing until `rewind` has said where the run stands."""
 
-    _journal: Journal
-
     def __init__(self, storage: Storage, settings: Mapping[str, Any]) -> None:
         self._storage = storage
         parent, _, name = storage.location.rpartition("/")  # the table shows an id's start only
         self._hparams = hparams_pb(dict(_flattened(settings)), trial_id=f"{name} in {parent}")
         self._maximize = bool(settings.get("maximize"))
-        self._is_open = False
+        self._journal: Journal | None = None
         self._superseded: list[str] = []
         """Files to empty, once the one that has their events is stored."""
 
@@ -80,7 +78,6 @@ class Board:
             earlier = sorted(name for name, size in sizes.items() if size and _stamp(name))
             stamp = max([int(time.time()), *(_stamp(name) + 1 for name in sizes)])
             self._journal = Journal(storage, f"events.out.tfevents.{stamp}.distopt")
-            self._is_open = True
             self._add(0, file_version="brain.Event:2")
             self._add(0, session_log=SessionLog(status=SessionLog.START))
             self._add(0, summary=custom_scalars(_LAYOUT))
@@ -125,7 +122,7 @@ class Board:
 
     def publish(self) -> None:
         """A failed upload is made up for by the next one, and never ends a run."""
-        if not self._is_open:
+        if not self._journal:
             return
         try:
             self._journal.publish(durably=bool(self._superseded))
@@ -138,9 +135,9 @@ class Board:
             warnings.warn(f"TensorBoard's page may lag behind. {error}", stacklevel=1)
 
     def close(self) -> None:
-        if self._is_open:
+        if self._journal:
             self._journal.close()
-        self._is_open = False
+        self._journal = None
 
     def _add(self, step: int, **content: Any) -> None:
         event = Event(wall_time=time.time(), step=step, **content)

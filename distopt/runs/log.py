@@ -75,7 +75,9 @@ class RunLog(AbstractContextManager["RunLog"]):
     def flush(self) -> None:
         """Makes all that was written durable. Call it before a checkpoint."""
         self._plot()
-        self._publish(durably=True)
+        self._metrics.publish(durably=self._board is not None)
+        if self._board:
+            self._board.publish()
 
     def finish(self, result: Mapping[str, Any]) -> None:
         """Records the run's validation and test metrics, for TensorBoard's table of runs."""
@@ -113,16 +115,12 @@ class RunLog(AbstractContextManager["RunLog"]):
     def _show(self) -> None:
         """Keeps TensorBoard's page live."""
         start = time.monotonic()
-        if self._storage.local or start >= self._upload_at:
-            self._publish(durably=False)
+        if self._storage.local:  # a large file that nobody watches is not uploaded
+            self._metrics.publish()
+        if self._board and (self._storage.local or start >= self._upload_at):
+            self._board.publish()
             took = time.monotonic() - start
             self._upload_at = start + max(_UPLOAD_SECONDS, took / _UPLOAD_SHARE)
-
-    def _publish(self, durably: bool) -> None:
-        if durably or self._storage.local:  # a large file that nobody watches is not uploaded
-            self._metrics.publish(durably and self._board is not None)
-        if self._board:
-            self._board.publish()
 
 
 def _needs_point(report: Report, last: Report) -> bool:

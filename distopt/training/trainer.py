@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -135,10 +135,8 @@ class Trainer:
 
     def _gradient(self, module: nn.Module, fixed: Batch | None) -> Tensor | float:
         """Of a batch, or else of an epoch, a chunk at a time. Returns the loss."""
-        chunks: Iterable[Batch]
         if fixed:
-            size, starts = fixed.size, range(0, fixed.size, self.chunk)
-            chunks = (fixed.slice(start, start + self.chunk) for start in starts)
+            size, chunks = fixed.size, fixed.split(self.chunk)
         else:
             source = self.source.head(self.epoch)
             size, chunks = source.size or self.epoch, source.chunks(self.chunk)
