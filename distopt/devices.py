@@ -36,6 +36,10 @@ def device_of(kind: str) -> torch.device:
     return torch.device("cpu" if kind == "cpu" else GPU)
 
 
+def is_gpu(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
 def gpu() -> Any:
     """`torch.cuda`."""
     return torch.get_device_module(GPU)
@@ -54,7 +58,7 @@ def total_memory() -> int:
 
 def free_memory(device: torch.device) -> int:
     """What this process can still take: on the CPU, within its container's limit."""
-    if device.type == GPU:
+    if is_gpu(device):
         return int(gpu().mem_get_info()[0])
     return min([psutil.virtual_memory().available, *(left for _, left in cgroups.memory_limits())])
 
@@ -104,7 +108,7 @@ def download(values: list[Any]) -> list[Any]:
 @contextmanager
 def gpu_arithmetic(device: torch.device, tf32: bool = False) -> Iterator[None]:
     """Kernels that repeat their bits, and full float32 unless `tf32` allows it in convolutions."""
-    if device.type == "cpu":
+    if not is_gpu(device):
         yield
         return
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul

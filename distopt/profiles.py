@@ -5,6 +5,8 @@ from typing import Literal
 
 import torch
 
+from distopt.devices import is_gpu
+
 Kind = Literal["cpu", "cuda"]
 
 
@@ -15,8 +17,8 @@ class Profile:
     # The search. A run keeps these for life, also if it is resumed on another kind of device.
     generation_cost: float
     """A generation's messages and kernel launches."""
-    frame_cost: float
-    """The same for measuring a layer's frame, with its waits for the device."""
+    basis_cost: float
+    """The same for measuring a layer's basis, with its waits for the device."""
     candidate_cost: float
     """A batch is as large as lets one candidate cost about this much,"""
     shared_cost: float
@@ -40,7 +42,7 @@ class Profile:
 PROFILES: dict[Kind, Profile] = {
     "cpu": Profile(
         generation_cost=4e8,
-        frame_cost=0,
+        basis_cost=0,
         candidate_cost=1.5e7,
         shared_cost=5e9,
         batches=(128, 2048),
@@ -52,7 +54,7 @@ PROFILES: dict[Kind, Profile] = {
     ),
     "cuda": Profile(
         generation_cost=4e10,
-        frame_cost=6e11,
+        basis_cost=6e11,
         candidate_cost=2e8,
         shared_cost=5e11,
         batches=(128, 8192),
@@ -79,4 +81,4 @@ class Sizing:
 
 
 def profile_of(device: torch.device) -> Profile:
-    return PROFILES["cpu" if device.type == "cpu" else "cuda"]
+    return PROFILES["cuda" if is_gpu(device) else "cpu"]

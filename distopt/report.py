@@ -1,5 +1,6 @@
 """What a run says about each generation."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,11 +31,11 @@ class Report:
     is the largest. A figure that was not measured in this generation is None or empty.
     """
 
-    generation: int
-    evaluations: int
-    gradient_steps: int
-    seconds: float
-    progress: float
+    generation: int = 0
+    evaluations: int = 0
+    gradient_steps: int = 0
+    seconds: float = 0.0
+    progress: float = 0.0
     """The share of the budget that is spent, from 0 to 1."""
     examples: int = 0
     """Training examples passed forward: each candidate's batch, and three times a gradient's."""
@@ -67,3 +68,13 @@ class Summaries:
     histograms: dict[str, np.ndarray] = field(default_factory=dict)
     images: dict[str, np.ndarray] = field(default_factory=dict)
     """Stacks of small pictures, `[count, channels, height, width]`, in any range of values."""
+
+
+def signed(loss: float | None, maximize: bool) -> float:
+    """A loss with the user's sign as the search sees it: lower is better, not finite is worst."""
+    return math.inf if loss is None or not math.isfinite(loss) else sign(maximize) * loss
+
+
+def sign(maximize: bool) -> int:
+    """The factor between losses with the user's sign and those of the search, either way."""
+    return -1 if maximize else 1

@@ -56,7 +56,7 @@ class Algorithm(Options):
         "whole": {"mirror": True, "step": 0.3, "blend": 0.5},
         "blocks": {"mirror": True, "step": 0.2, "blend": 0.5},
     }
-    """Values that replace the fields' defaults on a terrain. They add to the base class's."""
+    """Values that replace the fields' defaults in a search mode. They add to the base class's."""
     scaling: ClassVar[dict[str, float]] = {}
     """Where the population and its blocks grow to fill a GPU, these defaults grow as such powers
     of that factor. A mean of more agents is less noisy, so more of it can be inherited; a pull
@@ -123,13 +123,13 @@ class Algorithm(Options):
         """
         return None
 
-    def on(self, terrain: SearchMode, scale: int = 1) -> Self:
-        """These settings, with the terrain's defaults for those that the user left alone."""
+    def on(self, mode: SearchMode, scale: int = 1) -> Self:
+        """These settings, with the mode's defaults for those that the user left alone."""
         defaults: dict[str, Any] = {}
         for base in reversed(type(self).__mro__):
             for name in inspect.get_annotations(base):  # a field declared again has its own default
                 defaults.pop(name, None)
-            defaults |= vars(base).get("tuned", {}).get(terrain, {})
+            defaults |= vars(base).get("tuned", {}).get(mode, {})
         for name, power in self.scaling.items() if scale > 1 else ():
             usual = defaults.get(name, type(self).model_fields[name].default)
             grown = usual * scale**power

@@ -62,7 +62,7 @@ class PBT(Algorithm):
     def start(self, pop: Population) -> None:
         """Every agent is the given network. The first has the refiner's own settings."""
         pop.declare("x", "m", "v")
-        refiners = pop.ask("refiners", rivals=self.rivals)
+        refiners = pop.refiners(self.rivals)
         genes = [self._bounded(refiners, refiners[0])]
         genes += [self._draw(pop.rng, refiners, at % len(refiners)) for at in pop.agents[1:]]
         pop.state |= {

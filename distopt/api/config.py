@@ -3,17 +3,18 @@
 import os
 import sys
 import zlib
+from collections.abc import Collection
 from typing import Any
 
 from distopt.algorithms import ALGORITHMS, Algorithm
 from distopt.api.settings import Settings
 from distopt.api.trust import is_trusted
+from distopt.blocks.plan import NetworkTask
 from distopt.data import DATA_NAMES
 from distopt.errors import InputError
 from distopt.names import is_reference
 from distopt.options import Options
 from distopt.training.settings import Refiner
-from distopt.training.task import NetworkTask
 
 OBJECT = "python object"
 """The key of what stands in for a value that only Python can give."""
@@ -51,6 +52,17 @@ def from_config(config: dict[str, Any], location: str, given: dict[str, Any]) ->
         if name not in given:
             check_stored(name, value, location)
     return stored | given
+
+
+def refuse_changes(
+    old: dict[str, Any], new: dict[str, Any], changeable: Collection[str], what: str, remedy: str
+) -> None:
+    """Refuse to resume a `what` whose stored settings differ. Objects cannot be compared."""
+    for name in sorted((old.keys() & new).difference(changeable)):
+        if old[name] != new[name] and OBJECT not in f"{old[name]}{new[name]}":
+            raise InputError(
+                f"A resumed {what} keeps its {name}, which is {old[name]!r:.400}. {remedy}".strip()
+            )
 
 
 def check_stored(name: str, value: Any, location: str) -> None:

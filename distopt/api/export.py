@@ -3,22 +3,22 @@
 from dataclasses import dataclass
 from typing import Any
 
-from distopt.engine.hooks import Hooks
-from distopt.engine.snapshot import Executor
+from distopt.blocks.plan import NetworkTask
+from distopt.blocks.problem import NetworkProblem, Trained
+from distopt.engine.job import Hooks, Run, problem_of
 from distopt.models.state import tensor_state
 from distopt.report import Summaries
 from distopt.runs.folder import RunFolder
 from distopt.runs.log import RunLog
 from distopt.runs.progress import Progress
 from distopt.runs.storage import Damaged
-from distopt.training.task import NetworkTask
 
 
 @dataclass
-class Exporter(Hooks):
+class Exporter(Hooks[NetworkProblem]):
     """The saved model may be ahead of the checkpoint, as after a final turn of the refiner.
 
-    So a team that starts from a checkpoint measures it against its own best before replacing it.
+    So workers that start from a checkpoint measure it against their own best before replacing it.
     """
 
     task: NetworkTask
@@ -27,11 +27,13 @@ class Exporter(Hooks):
     log: RunLog
     progress: Progress
     knows_saved: bool = False
-    """Whether the present team's best model is at least as good as the saved one."""
+    """Whether the present workers' best model is at least as good as the saved one."""
+    trained: Trained | None = None
+    """The result, unless a signal has left no time for it."""
 
-    def on_restore(self, team: Executor) -> bool:
+    def on_restore(self, run: Run[NetworkProblem]) -> bool:
         self.knows_saved = False
-        stale: bool = team.call_worker(0, "call_problem", "is_stale")
+        stale, _ = problem_of(run.workers[0]).call(NetworkProblem.revalidate)
         if stale:
             self.progress.notice(
                 "The best model so far scores differently now: the model's code, the loss or the "
@@ -43,27 +45,31 @@ class Exporter(Hooks):
         self.folder.remove_result()  # first, or a kill would leave it beside a new budget
         self.folder.write_config(self.config)
 
-    def on_checkpoint(self, team: Executor, generation: int) -> None:
+    def on_checkpoint(self, run: Run[NetworkProblem], generation: int) -> None:
         if self.folder.is_temporary:
             return
         if generation:
-            self.log.summaries(generation, self._export(team))
+            self.log.summaries(generation, self._export(run))
         elif not self.folder.has_model():
             self._write(tensor_state(self.task.module))
             self.knows_saved = True
 
-    def on_abort(self, team: Executor, workers: int) -> None:
-        if not self.folder.is_temporary:
-            self._export(team)
+    def on_end(self, run: Run[NetworkProblem]) -> None:
+        self.trained = problem_of(run.workers[0]).call(NetworkProblem.test)
 
-    def _export(self, team: Executor) -> Summaries:
+    def on_abort(self, run: Run[NetworkProblem]) -> None:
+        if not self.folder.is_temporary:
+            self._export(run)
+
+    def _export(self, run: Run[NetworkProblem]) -> Summaries:
+        saved = None
         if not self.knows_saved and self.folder.has_model():
             try:
-                team.call_worker(0, "call_problem", "offer", self.folder.read_model()[0])
+                saved = self.folder.read_model()[0]
             except Damaged as damage:
                 self.progress.notice(f"{damage} It is replaced by the run's best model.")
+        state, summaries = problem_of(run.workers[0]).call(NetworkProblem.export, saved)
         self.knows_saved = True
-        state, summaries = team.call_worker(0, "call_problem", "exhibit")
         self._write(state)
         return summaries
 

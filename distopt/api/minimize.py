@@ -1,7 +1,6 @@
 """`minimize`: the same algorithms on a plain function."""
 
 import signal
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -11,15 +10,11 @@ import numpy as np
 import torch
 
 from distopt.api.settings import SearchSettings
-from distopt.engine.coordinator import Search
 from distopt.engine.driver import Driver
-from distopt.engine.hooks import Hooks
-from distopt.engine.job import Job
+from distopt.engine.job import Hooks, Job, Run, problem_of
 from distopt.engine.schedule import FunctionSchedule
-from distopt.engine.snapshot import Executor
 from distopt.errors import InputError
 from distopt.objectives.function import Box, FunctionProblem, Point
-from distopt.population.workers import WorkerContext
 from distopt.runs.folder import RunFolder
 from distopt.runs.history import History
 from distopt.runs.log import RunLog
@@ -62,43 +57,45 @@ def minimize(
     job = function_job(f, bounds, settings)
     progress, found = Progress(enabled=False), _BestSoFar()
     with RunFolder.temporary() as folder, Signals() as signals, RunLog(folder, {}) as log:
-        ending = Driver(job, folder, log, progress, signals, found).run()
+        outcome = Driver(job, folder, log, progress, signals, found).run()
         history = log.history()
-    best = found.point if ending.stopped_by == "signal" else ending.outcome
+    best = found.point if outcome.stopped_by == "signal" else found.final
     if signals.number and best:
         progress.notice(f"Stopped. The best loss so far is {best.loss!r}, at {best.x.tolist()}.")
     if signals.number != signal.SIGINT or not best:
         signals.deliver()
     assert best
-    report = ending.report
+    report = outcome.report
     return Minimum(
         best.x,
         best.loss,
         report.evaluations,
         report.generation,
-        ending.stopped_by,
-        ending.findings,
+        outcome.stopped_by,
+        outcome.findings,
         history,
     )
 
 
-class _BestSoFar(Hooks):
+class _BestSoFar(Hooks[FunctionProblem]):
     """Kept in the driver, because actors in the middle of a generation cannot be asked."""
 
     point: Point | None = None
-    begun = False
+    final: Point | None = None
 
-    def on_progress(self, team: Executor, workers: int) -> None:
-        if not self.begun and (warning := team.call_worker(0, "call_problem", "warning")):
-            warnings.warn(warning, stacklevel=1)
-        self.begun = True
-        points = [team.call_worker(at, "call_problem", "outcome") for at in range(workers)]
+    def on_progress(self, run: Run[FunctionProblem]) -> None:
+        points = [problem_of(worker).call(FunctionProblem.outcome) for worker in run.workers]
         self.point = min(filter(None, [self.point, *points]), key=lambda it: it.loss, default=None)
 
     on_abort = on_progress
 
+    def on_end(self, run: Run[FunctionProblem]) -> None:
+        self.final = problem_of(run.workers[0]).call(FunctionProblem.outcome)
 
-def function_job(f: Callable[[Any], Any], bounds: Any, given: dict[str, Any]) -> Job:
+
+def function_job(
+    f: Callable[[Any], Any], bounds: Any, given: dict[str, Any]
+) -> Job[FunctionProblem]:
     """A checked job for the driver."""
     if not any(given.get(limit) is not None for limit in ("generations", "evaluations", "seconds")):
         given = given | {"evaluations": DEFAULT_EVALUATIONS}  # schedules need an end
@@ -121,15 +118,11 @@ def function_job(f: Callable[[Any], Any], bounds: Any, given: dict[str, Any]) ->
     )
     if settings.actors == 0:
         check_memory(request, "cpu")
-    search = Search(algorithm, FunctionSchedule(len(low)), size, settings.seed, settings.budget())
-    problem = partial(_problem, f, Box(low, high), exact)
-    return Job(search, problem, request, exact, settings.address, settings.callbacks)
-
-
-def _problem(
-    f: Callable[[Any], Any], box: Box, exact: bool, seat: WorkerContext
-) -> FunctionProblem:
-    return FunctionProblem(f, box, one_by_one=exact)
+    schedule = FunctionSchedule(len(low), algorithm, settings.budget())
+    problem = partial(FunctionProblem, f, Box(low, high), exact)
+    return Job(
+        schedule, problem, request, settings.seed, exact, settings.address, settings.callbacks
+    )
 
 
 def _edges(bounds: Any) -> tuple[torch.Tensor, torch.Tensor]:

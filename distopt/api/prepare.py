@@ -15,12 +15,11 @@ from distopt.api.settings import DEFAULT_SECONDS, LIMITS, Settings
 from distopt.blocks.basis import BlockShape, LayerBasis, spreads
 from distopt.blocks.calibrate import loop_notice
 from distopt.blocks.layers import Layer, joined, survey
-from distopt.blocks.plan import LayerPlan, plan_stops
+from distopt.blocks.plan import LayerPlan, NetworkTask, plan_layers
 from distopt.blocks.problem import NetworkProblem
-from distopt.blocks.schedule import NetworkSchedule
+from distopt.blocks.schedule import BlockSchedule, WholeVectorSchedule
 from distopt.data import Batch, Schema
 from distopt.data.seeding import Generators
-from distopt.engine.coordinator import Search
 from distopt.engine.job import Job
 from distopt.errors import InputError
 from distopt.evaluator.check import fastest_mode
@@ -30,7 +29,6 @@ from distopt.profiles import PROFILES, Kind, Sizing
 from distopt.training.habits import observe, refuse_weights_in_loss
 from distopt.training.replica import Replica, untrained_norms
 from distopt.training.settings import Refiner
-from distopt.training.task import NetworkTask
 
 PLAIN_BATCH = 256
 """Examples in a batch where each candidate costs a whole forward pass."""
@@ -49,16 +47,16 @@ class Prepared:
     given: Settings
 
     @cached_property
-    def job(self) -> Job:
+    def job(self) -> Job[NetworkProblem]:
         it, task = self.settings, self.task
-        assert it.population
-        budget = it.budget(task.objective.maximize)
-        search = Search(it.algorithm, NetworkSchedule(task), it.population, it.seed, budget)
-        problem, request = partial(NetworkProblem, task), request_for(it, task)
-        exact, fingerprint = not task.fused, task.data.fingerprint
-        return Job(
-            search, problem, request, exact, it.address, it.callbacks, fingerprint, task.data
+        kind = WholeVectorSchedule if task.whole else BlockSchedule
+        schedule = kind(task, it.algorithm, it.budget(task.objective.maximize))
+        problem, request, exact = (
+            partial(NetworkProblem, task),
+            request_for(it, task),
+            not task.fused,
         )
+        return Job(schedule, problem, request, it.seed, exact, it.address, it.callbacks, task.data)
 
     def sizing_for(self, device: Kind) -> Sizing:
         """Only fused blocks grow: any other candidate costs a pass or a call of its own."""
@@ -67,7 +65,7 @@ class Prepared:
             return Sizing()
         if task.whole or not task.objective.batched or self.settings.algorithm.refiner:
             return Sizing(device)
-        dearest = usual * max(stop.cost * stop.batch_size for stop in task.stops)
+        dearest = usual * max(plan.cost * plan.batch_size for plan in task.plans)
         wanted = (self.given.population or 0) / usual or LONGEST_GENERATION / dearest
         most = min(PROFILES[device].scale, self.settings.algorithm.largest // usual)
         return Sizing(device, min(1 << round(math.log2(max(wanted, 1))), max(most, 1)))
@@ -78,11 +76,9 @@ class Prepared:
         task = replace(self.task, sizing=sizing, precision=_precision(self.given, sizing.device))
         it = self.settings.model_copy(update={"precision": task.precision})
         if not task.whole:
-            layers = tuple(stop.layer for stop in task.stops)
-            task = replace(
-                task,
-                stops=plan_stops(layers, task.forward_cost, task.targets, it.batch_size, sizing),
-            )
+            layers = tuple(plan.layer for plan in task.plans)
+            plans = plan_layers(layers, task.forward_cost, task.targets, it.batch_size, sizing)
+            task = replace(task, plans=plans)
             size = self.given.population or it.algorithm.populations["blocks"] * sizing.scale
             algorithm = self.given.algorithm.on("blocks", sizing.scale)
             it = it.model_copy(update={"population": size, "algorithm": algorithm})
@@ -104,8 +100,8 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
     objectives = choose_objectives(settings, refiner, data, outputs, batch)
 
     layers = settings.layers or settings.algorithm.layers
-    terrain: SearchMode = "whole" if layers == "all" else "blocks"
-    algorithm = settings.algorithm.on(terrain)
+    mode: SearchMode = "whole" if layers == "all" else "blocks"
+    algorithm = settings.algorithm.on(mode)
     if algorithm.link_share() is not None and layers != "all":
         raise InputError(f"{algorithm.title()} switches links off, which needs layers=all.")
     with torch.no_grad(), Generators(settings.seed).active():
@@ -117,15 +113,15 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
         habits, reason = observe(replica.module, batch), ""
         if settings.evaluator == "auto":
             reason = habits.reason or _unfusable(replica, everything, batch)
-    plain = terrain == "whole" or settings.evaluator == "loop" or reason
+    plain = mode == "whole" or settings.evaluator == "loop" or reason
     size = settings.batch_size or (PLAIN_BATCH if plain else None)
     if norms and min(size or 2, data.train.size or 2) < 2:
         raise InputError("Untrained BatchNorm needs at least 2 examples in a batch.")
     targets = max(1, batch.targets[0].numel())
-    stops = plan_stops(chosen, network.forward_cost, targets, size, Sizing())
-    if terrain == "whole":
-        cut = BlockShape(everything.size)
-        stops = [LayerPlan(everything, cut, network.forward_cost, network.widest, size or 0)]
+    plans = plan_layers(chosen, network.forward_cost, targets, size, Sizing())
+    if mode == "whole":
+        shape = BlockShape(everything.size)
+        plans = [LayerPlan(everything, shape, network.forward_cost, network.widest, size or 0)]
 
     task = NetworkTask(
         module=module,
@@ -136,8 +132,8 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
         metrics=objectives.metrics,
         weight_decay=settings.weight_decay,
         sizing=Sizing(),
-        stops=stops,
-        whole=terrain == "whole",
+        plans=plans,
+        whole=mode == "whole",
         forward_cost=network.forward_cost,
         widest=network.widest,
         targets=targets,
@@ -148,11 +144,12 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
         seed=settings.seed,
         refiner=refiner,
         refiner_objective=objectives.refiner,
+        searched=tuple(everything.sizes),
         refined=tuple(replica.parameters if algorithm.refines_all else everything.sizes),
     )
     filled: dict[str, Any] = {
         "algorithm": algorithm,
-        "population": settings.size(algorithm.populations[terrain]),
+        "population": settings.size(algorithm.populations[mode]),
         "loss": objectives.spec,
         "maximize": objectives.loss.maximize,
         "layers": layers,
@@ -161,7 +158,7 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
     }
     if all(getattr(settings, limit) is None for limit in LIMITS):
         filled["seconds"] = DEFAULT_SECONDS
-    ratio = network.forward_cost / min(stop.cost for stop in stops)
+    ratio = network.forward_cost / min(plan.cost for plan in plans)
     notices = [loop_notice("This model", reason, ratio)] if reason else []
     return Prepared(settings.model_copy(update=filled), task, notices, settings)
 
@@ -174,6 +171,6 @@ def _precision(settings: Settings, device: Kind) -> Precision:
 
 def _unfusable(replica: Replica, layer: Layer, batch: Batch) -> str:
     """Why the fused evaluator cannot take the searched weights, if it cannot."""
-    frame = LayerBasis(1.0, spreads=spreads(layer, replica.parameters))
-    block = frame.block(layer, BlockShape(layer.size), 0, 0, torch.device("cpu"))
+    basis = LayerBasis(1.0, spreads=spreads(layer, replica.parameters))
+    block = basis.block(layer, BlockShape(layer.size), 0, 0, torch.device("cpu"))
     return fastest_mode(Traces(replica.module, replica.parameters), block, batch)[1]

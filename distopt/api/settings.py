@@ -11,6 +11,7 @@ from distopt.engine.budget import Budget
 from distopt.errors import InputError
 from distopt.evaluator.loop import Precision
 from distopt.options import Options
+from distopt.report import signed
 from distopt.training.settings import Refiner
 
 DEFAULT_SECONDS = 20.0
@@ -65,8 +66,7 @@ class SearchSettings(Options):
 
     def budget(self, maximize: bool = False) -> Budget:
         limits = {name: getattr(self, name, None) for name in LIMITS}
-        if maximize and self.target is not None:
-            limits["target"] = -self.target
+        limits["target"] = self.target and signed(self.target, maximize)
         return Budget(**limits)
 
     def size(self, default: int) -> int:

@@ -5,12 +5,13 @@ import shlex
 from dataclasses import asdict
 from typing import Any
 
-from distopt.api.config import OBJECT, from_config, plain_settings, to_config
+from distopt.api.config import from_config, plain_settings, refuse_changes, to_config
 from distopt.api.device import sized
 from distopt.api.export import Exporter
 from distopt.api.prepare import Prepared, prepare
 from distopt.api.result import Result
 from distopt.api.settings import HARDWARE, LIMITS, Settings
+from distopt.blocks.problem import Trained
 from distopt.data import Schema
 from distopt.data.schema import HeldOut
 from distopt.engine.driver import Driver, RunOutcome
@@ -120,12 +121,8 @@ def _refuse_lost_checkpoints(folder: RunFolder) -> None:
 def _refuse_changes(old: dict[str, Any], new: dict[str, Any]) -> None:
     if old["architecture"] != new["architecture"]:
         raise InputError("The model's parameters are not those of the run's model.")
-    for name in sorted(new.keys() - _CHANGEABLE - {"schema"}):  # imposed, but it notes new rows
-        if old[name] != new[name] and OBJECT not in f"{old[name]}{new[name]}":
-            raise InputError(
-                f"A resumed run keeps its {name}, which is {old[name]!r:.200}. "
-                "To change it, start a new run with weights=OUT/model.safetensors."
-            )
+    remedy = "To change it, start a new run with weights=OUT/model.safetensors."
+    refuse_changes(old, new, _CHANGEABLE | {"schema"}, "run", remedy)  # a schema is imposed
 
 
 def _run(checked: Prepared, folder: RunFolder, sizing: Sizing | None) -> Result:
@@ -140,10 +137,10 @@ def _run(checked: Prepared, folder: RunFolder, sizing: Sizing | None) -> Result:
         for notice in prepared.notices:
             progress.notice(notice)
         hooks = Exporter(task, config, folder, log, progress)
-        ending = Driver(prepared.job, folder, log, progress, signals, hooks).run()
+        outcome = Driver(prepared.job, folder, log, progress, signals, hooks).run()
         folder.keep()
-        if ending.outcome:
-            result = _result(prepared, ending, log.history(), folder)
+        if hooks.trained:
+            result = _result(prepared, hooks.trained, outcome, log.history(), folder)
             log.finish(result.figures())
             folder.write_result(result.figures())
         if signals.number and not folder.is_temporary:
@@ -153,8 +150,10 @@ def _run(checked: Prepared, folder: RunFolder, sizing: Sizing | None) -> Result:
     return result
 
 
-def _result(prepared: Prepared, ending: RunOutcome, history: History, folder: RunFolder) -> Result:
-    state, val, test = ending.outcome
+def _result(
+    prepared: Prepared, trained: Trained, outcome: RunOutcome, history: History, folder: RunFolder
+) -> Result:
+    state, val, test = trained
     model = prepared.task.module
     load_tensor_state(model, state)
     remember_held_out(model, prepared.task.data.schema.held_out)
@@ -168,16 +167,16 @@ def _result(prepared: Prepared, ending: RunOutcome, history: History, folder: Ru
         val_accuracy=val.get("accuracy"),
         test_loss=test.get("loss"),
         test_accuracy=test.get("accuracy"),
-        generations=ending.report.generation,
-        evaluations=ending.report.evaluations,
-        examples=ending.report.examples,
-        gradient_steps=ending.report.gradient_steps,
-        seconds=ending.report.seconds,
-        actors=ending.actors,
-        recoveries=ending.recoveries,
-        stopped_by=ending.stopped_by,
+        generations=outcome.report.generation,
+        evaluations=outcome.report.evaluations,
+        examples=outcome.report.examples,
+        gradient_steps=outcome.report.gradient_steps,
+        seconds=outcome.report.seconds,
+        actors=outcome.actors,
+        recoveries=outcome.recoveries,
+        stopped_by=outcome.stopped_by,
         val_metrics={name: value for name, value in val.items() if name != "loss"},
         test_metrics={name: value for name, value in test.items() if name != "loss"},
         sparsity=zeros / sum(p.numel() for p in weights),
-        findings=ending.findings,
+        findings=outcome.findings,
     )

@@ -1,14 +1,14 @@
-"""Frames: the coordinates in which a layer is searched, and the blocks cut from them.
+"""A layer's basis: the coordinates in which a layer is searched, and the blocks cut from them.
 
 A random step in raw weights mostly moves a layer's outputs along its inputs' mean and their few
-strongest directions. A frame centres and whitens the inputs, so that every coordinate counts
+strongest directions. A basis centres and whitens the inputs, so that every coordinate counts
 alike, and is scaled so that a step makes a known change in the network's outputs.
 """
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -20,9 +20,10 @@ from distopt.data import Batch
 from distopt.devices import download, upload
 from distopt.evaluator.blocks import Block, PlainBlock, Span, UnitBlock
 from distopt.population.rng import generator
+from distopt.training.units import magnitudes
 
 RANK = 384
-"""The most directions of a layer's input that a frame keeps."""
+"""The most directions of a layer's input that a basis keeps."""
 SAMPLES = 2048
 """Inputs, or patches of them, from which the directions are found."""
 CHUNK = 128
@@ -33,6 +34,8 @@ SPREAD = 3.0
 """The factor by which the sizes of columns in one unit may differ from their median."""
 FAVOUR = 1.25
 """A direction's chance of being searched goes as this power of its variance."""
+_KEYS = {"mode": "way", "directions": "basis"}
+"""The fields of a `LayerBasis` that have another name in the stored format."""
 
 
 @dataclass(frozen=True)
@@ -52,35 +55,50 @@ class LayerBasis:
     """Plain arrays, which one actor measures and all use."""
 
     scale: float
-    way: str | None = None
+    mode: str | None = None
     """How its blocks are scored, once that has been found."""
     spreads: dict[str, float] | None = None
-    """Without a basis: the size of each parameter's weights."""
-    basis: np.ndarray | None = None  # [directions, fan_in]
+    """Without directions: the size of each parameter's weights."""
+    directions: np.ndarray | None = None  # [directions, fan_in]
     offset: np.ndarray | None = None
     odds: np.ndarray | None = None
     errors: np.ndarray | None = None  # [directions, units]
     """For a last layer of many quantities: the principal directions of its errors, each as long
     as the error along it."""
 
+    def saved(self) -> dict[str, Any]:
+        return {_KEYS.get(name, name): value for name, value in vars(self).items()}
+
+    @classmethod
+    def restored(cls, saved: dict[str, Any]) -> Self:
+        names = {key: name for name, key in _KEYS.items()}
+        return cls(**{names.get(key, key): value for key, value in saved.items()})
+
     def block(
-        self, layer: Layer, cut: BlockShape, seed: int, visit: int, device: torch.device
+        self, layer: Layer, shape: BlockShape, seed: int, visit: int, device: torch.device
     ) -> Block:
         """The block for a layer's `visit`: the next units in turn, along directions drawn anew."""
-        total = layer.units if self.basis is not None else layer.size
-        start = min(visit % -(-total // cut.units) * cut.units, total - cut.units)
-        if self.basis is None or self.offset is None or self.odds is None or layer.weight is None:
-            return self._stretch(layer, start, start + cut.units)
-        chosen = _draw(self.odds, cut.directions, generator(seed, "directions", layer.name, visit))
+        total = layer.units if self.directions is not None else layer.size
+        start = min(visit % -(-total // shape.units) * shape.units, total - shape.units)
+        if (
+            self.directions is None
+            or self.offset is None
+            or self.odds is None
+            or layer.weight is None
+        ):
+            return self._stretch(layer, start, start + shape.units)
+        chosen = _draw(
+            self.odds, shape.directions, generator(seed, "directions", layer.name, visit)
+        )
         basis, offset = (
-            upload(part[chosen] * self.scale, device) for part in (self.basis, self.offset)
+            upload(part[chosen] * self.scale, device) for part in (self.directions, self.offset)
         )
         if self.errors is not None:
             rng = generator(seed, "errors", layer.name, visit)
             odds = FAVOUR * np.log(np.square(self.errors).sum(1) + 1e-30)
-            mixing = upload(self.errors[_draw(odds, cut.units, rng)].T, device)
+            mixing = upload(self.errors[_draw(odds, shape.units, rng)].T, device)
             return UnitBlock(layer.weight, layer.bias, range(layer.units), basis, offset, mixing)
-        units = range(start, start + cut.units)
+        units = range(start, start + shape.units)
         transposed = (layer.transposed, layer.units) if layer.transposed else None
         return UnitBlock(layer.weight, layer.bias, units, basis, offset, transposed=transposed)
 
@@ -111,7 +129,7 @@ def error_directions(errors: Tensor, seed: int) -> np.ndarray:
 
 
 def directions(layer: Layer) -> int:
-    """How many directions a layer's frame has, counting the bias as one."""
+    """How many directions a layer's basis has, counting the bias as one."""
     return min(layer.fan_in, RANK) + (layer.bias is not None)
 
 
@@ -127,8 +145,8 @@ def spreads(layer: Layer, parameters: Mapping[str, Tensor]) -> dict[str, float]:
 
 def whiten(
     layer: Layer, network: nn.Module, batch: Batch, seed: int, chunk: int = CHUNK
-) -> tuple[dict[str, np.ndarray], float]:
-    """A frame's arrays from the layer's inputs on `batch`, and the size of its outputs there."""
+) -> tuple[dict[str, Any], float]:
+    """A basis's arrays from the layer's inputs on `batch`, and the size of its outputs there."""
     rng = generator(seed, "whiten")
     module = network if layer.weight == "weight" else network.get_submodule(layer.name)
     samples, powers = [], []
@@ -150,26 +168,15 @@ def whiten(
     typical = float(x.square().mean()) or 1.0
     basis = axes / (variances + DAMPING * typical).sqrt()[:, None] / sizes
     arrays = {
-        "basis": basis,
+        "directions": basis,
         "offset": -basis @ mean,
         "odds": FAVOUR * (variances / typical + 1e-9).log(),
     }
     if layer.bias:  # one more direction, which every block has
-        for name, value in (("basis", 0.0), ("offset", 1.0), ("odds", 1e9)):
+        for name, value in (("directions", 0.0), ("offset", 1.0), ("odds", 1e9)):
             arrays[name] = torch.cat([arrays[name], torch.full_like(arrays[name][:1], value)])
     size = float(torch.stack(powers).mean().sqrt().nan_to_num(0, 0, 0))
     return dict(zip(arrays, download(list(arrays.values())), strict=True)), size
-
-
-def magnitudes(columns: Tensor) -> Tensor:
-    """The size of each centred column: its deviation, or for one that is rarely set, of its events.
-
-    One that never varies here may do so elsewhere, so it is taken to be as large as any.
-    """
-    squares = columns.double().square()
-    sizes = (squares.square().sum(0) / squares.sum(0) / 3).sqrt().float()
-    sizes = torch.where(columns.amax(0) > columns.amin(0), sizes, 0)
-    return torch.where(sizes > 0, sizes, float(sizes.max()) or 1.0)
 
 
 def _units(columns: Tensor) -> Tensor:

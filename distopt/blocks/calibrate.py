@@ -1,4 +1,4 @@
-"""Measuring a layer's frame on the network as it now is."""
+"""Measuring a layer's basis on the network as it now is."""
 
 import math
 from dataclasses import replace
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from distopt.blocks.basis import CHUNK, BlockShape, LayerBasis, error_directions, spreads, whiten
-from distopt.blocks.plan import LayerPlan
+from distopt.blocks.plan import LayerPlan, NetworkTask
 from distopt.data import Batch
 from distopt.devices import gpu_arithmetic
 from distopt.evaluator.blocks import Block
@@ -15,7 +15,6 @@ from distopt.evaluator.check import fastest_mode
 from distopt.evaluator.fused import Traces
 from distopt.evaluator.loop import LoopEvaluator
 from distopt.models.calls import outputs_of
-from distopt.training.task import NetworkTask
 from distopt.training.tiling import Tiling
 
 STEP = 0.1
@@ -24,43 +23,41 @@ REACH = 4.0
 """However little a layer matters, a step of 1 moves it by at most this many times its size."""
 
 
-def measure_frame(
+def measure_basis(
     task: NetworkTask,
-    stop: LayerPlan,
+    plan: LayerPlan,
     traces: Traces,
     batch: Batch,
-    way: str | None,
+    mode: str | None,
     tiling: Tiling,
 ) -> tuple[str | None, LayerBasis]:
-    """The frame, and a notice if the layer is found to need the plain loop.
+    """The basis, and a notice if the layer is found to need the plain loop.
 
-    `way` is the layer's way of scoring, if that has been found before.
+    `mode` is how the layer is scored, if that has been found before.
     """
-    layer, device = stop.layer, batch.targets.device
+    layer, device = plan.layer, batch.targets.device
     few = batch.slice(0, tiling.examples(64))
     outputs = few.clone().call(traces.module)
     unit = _output_unit(task, outputs, few.targets)
     if layer.weight:
         arrays, size = whiten(layer, traces.module, batch, task.seed, tiling.examples(CHUNK))
-        largest = REACH * max(size, unit * layer.head) / math.sqrt(stop.cut.directions) or 1.0
-        frame = LayerBasis(
-            largest, basis=arrays["basis"], offset=arrays["offset"], odds=arrays["odds"]
-        )
+        largest = REACH * max(size, unit * layer.head) / math.sqrt(plan.shape.directions) or 1.0
+        basis = LayerBasis(largest, **arrays)
     else:
         largest = 1.0 if task.whole else REACH
-        frame = LayerBasis(largest, spreads=spreads(layer, traces.parameters))
+        basis = LayerBasis(largest, spreads=spreads(layer, traces.parameters))
     # The whole layer is stirred, since some units are dead; a block has its share of the effect.
-    everything = BlockShape(layer.units or layer.size, stop.cut.directions)
-    share = math.sqrt(stop.cut.units / everything.units)
-    if _has_many_quantities(task, stop, outputs, few.targets):
+    everything = BlockShape(layer.units or layer.size, plan.shape.directions)
+    part = math.sqrt(plan.shape.units / everything.units)
+    if _has_many_quantities(task, plan, outputs, few.targets):
         errors = [
             outputs_of(traces.module, it).flatten(1) - it.targets.flatten(1).float()
             for it in batch.split(tiling.examples(CHUNK))
         ]
-        frame, share = replace(frame, errors=error_directions(torch.cat(errors), task.seed)), 1.0
-    scale, noise = largest * share, torch.Generator().manual_seed(task.seed % 2**32)
+        basis, part = replace(basis, errors=error_directions(torch.cat(errors), task.seed)), 1.0
+    scale, noise = largest * part, torch.Generator().manual_seed(task.seed % 2**32)
     for attempt in range(2):  # the second corrects for a response that is not linear
-        block = replace(frame, scale=scale).block(layer, everything, task.seed, attempt, device)
+        block = replace(basis, scale=scale).block(layer, everything, task.seed, attempt, device)
         rows = STEP * torch.randn(2, block.width, generator=noise).to(device, non_blocking=True)
         moved = torch.cat(
             list(LoopEvaluator(traces.module, traces.parameters, block, few).outputs(rows))
@@ -68,13 +65,15 @@ def measure_frame(
         shift = (moved.float() - outputs.float()).masked_fill(outputs.isneginf(), 0)  # a mask
         change = float(shift.square().mean().sqrt())
         factor = STEP * unit / change if 0 < change < math.inf else 1.0 if change == 0 else 0.1
-        scale = min(scale * factor, largest * share)
-    frame = replace(frame, scale=scale / share)
-    if way:
-        return None, replace(frame, way=way)
-    way, reason = find_mode(task, traces, frame.block(layer, stop.cut, task.seed, 1, device), batch)
-    notice = loop_notice(f"The layer {layer.name!r}", reason, task.forward_cost / stop.cost)
-    return notice if reason and not task.looped else None, replace(frame, way=way)
+        scale = min(scale * factor, largest * part)
+    basis = replace(basis, scale=scale / part)
+    if mode:
+        return None, replace(basis, mode=mode)
+    mode, reason = find_mode(
+        task, traces, basis.block(layer, plan.shape, task.seed, 1, device), batch
+    )
+    notice = loop_notice(f"The layer {layer.name!r}", reason, task.forward_cost / plan.cost)
+    return notice if reason and not task.looped else None, replace(basis, mode=mode)
 
 
 def find_mode(task: NetworkTask, traces: Traces, block: Block, batch: Batch) -> tuple[str, str]:
@@ -95,12 +94,12 @@ def loop_notice(what: str, reason: str, ratio: float) -> str:
 
 
 def _has_many_quantities(
-    task: NetworkTask, stop: LayerPlan, outputs: Tensor, targets: Tensor
+    task: NetworkTask, plan: LayerPlan, outputs: Tensor, targets: Tensor
 ) -> bool:
     """Whether this is a dense last layer with a target for each unit, and more than a block has."""
-    layer = stop.layer
+    layer = plan.layer
     paired = outputs[0].numel() == targets[0].numel() == layer.units and layer.positions == 1
-    wide = layer.head and layer.units > stop.cut.units
+    wide = layer.head and layer.units > plan.shape.units
     return wide and paired and task.data.schema.task == "regression"
 
 

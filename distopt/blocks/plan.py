@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from distopt.blocks.basis import BlockShape, directions
 from distopt.blocks.layers import TOUCH, Layer
 from distopt.profiles import Sizing
+from distopt.training.task import Task
 
 HEAD_WIDTH = 400
 DIRECTIONS = 30
@@ -37,7 +38,7 @@ class LayerPlan:
     """How one layer is visited."""
 
     layer: Layer
-    cut: BlockShape
+    shape: BlockShape
     cost: float
     """Of one candidate on one example."""
     widest: int
@@ -51,7 +52,24 @@ class LayerPlan:
     """Scales the algorithm's `inherit`."""
 
 
-def plan_stops(
+@dataclass(frozen=True)
+class NetworkTask(Task):
+    """A task with the plan of its search: all that a worker needs."""
+
+    sizing: Sizing
+    plans: list[LayerPlan]
+    whole: bool
+    """Whether the one plan is for the whole weight vector."""
+    targets: int
+    """Of one example."""
+
+    @property
+    def fixed_batch(self) -> bool:
+        """Whether every batch is the same, so that a loss stays true."""
+        return self.data.train.is_fixed(self.plans[0].batch_size)
+
+
+def plan_layers(
     layers: tuple[Layer, ...],
     forward_cost: float,
     targets: int,
@@ -61,9 +79,9 @@ def plan_stops(
     """`targets` is how many an example has."""
     heads = sum(math.sqrt(layer.size) for layer in layers if layer.head)
     others = sum(math.sqrt(layer.size) for layer in layers if not layer.head)
-    stops, profile = [], sizing.profile
+    plans, profile = [], sizing.profile
     for layer in layers:
-        cut, cost = _cut(layer, sizing.scale)
+        shape, cost = _shape(layer, sizing.scale)
         cost += TARGET_COST * (targets - 1)
         fitting = min(profile.candidate_cost / cost, profile.shared_cost / forward_cost)
         # An example with many targets is worth several: most of all, with one at each position.
@@ -73,27 +91,29 @@ def plan_stops(
         share = HEAD_SHARE / heads if layer.head else (1 - HEAD_SHARE) / others
         blocks, inherit = (HEAD_BLOCKS, 1.0) if layer.head else (1, HIDDEN_INHERIT)
         # The algorithm's `inherit` counts on blocks that have grown as the population has.
-        inherit *= math.sqrt(cut.width / _cut(layer, 1)[0].width / sizing.scale)
-        if layer.head and targets >= layer.units > cut.units:
+        inherit *= math.sqrt(shape.width / _shape(layer, 1)[0].width / sizing.scale)
+        if layer.head and targets >= layer.units > shape.units:
             share *= WIDE_HEAD
         share *= math.sqrt(layer.size)
-        own = (layer.units if layer.head else cut.units) * layer.positions if layer.weight else 0
+        own = (layer.units if layer.head else shape.units) * layer.positions if layer.weight else 0
         widest = max(own, layer.later_widest)
-        stops.append(
-            LayerPlan(layer, cut, cost, widest, batch_size or size, share, blocks, inherit)
+        plans.append(
+            LayerPlan(layer, shape, cost, widest, batch_size or size, share, blocks, inherit)
         )
-    return stops
+    return plans
 
 
-def next_stop(stops: list[LayerPlan], visits: list[int], work: list[float], head_start: int) -> int:
+def next_layer(
+    plans: list[LayerPlan], visits: list[int], work: list[float], head_start: int
+) -> int:
     """The layer that is furthest behind its share of the work. Later layers win ties."""
-    heads = [at for at, stop in enumerate(stops) if stop.layer.head]
+    heads = [at for at, plan in enumerate(plans) if plan.layer.head]
     if heads and sum(visits) < head_start:
-        return max(heads, key=lambda at: stops[at].layer.size)
-    return min(reversed(range(len(stops))), key=lambda at: work[at] / stops[at].share)
+        return max(heads, key=lambda at: plans[at].layer.size)
+    return min(reversed(range(len(plans))), key=lambda at: work[at] / plans[at].share)
 
 
-def _cut(layer: Layer, scale: int) -> tuple[BlockShape, float]:
+def _shape(layer: Layer, scale: int) -> tuple[BlockShape, float]:
     fixed = layer.later_cost + LOSS_COST
     if layer.weight is None:
         return BlockShape(
@@ -101,8 +121,8 @@ def _cut(layer: Layer, scale: int) -> tuple[BlockShape, float]:
         ), fixed + layer.next_cost + 2 * layer.size
     if layer.head:
         units = min(layer.units, HEAD_WIDTH * scale // 16)
-        cut = BlockShape(units, min(directions(layer), HEAD_WIDTH * scale // units))
-        return cut, fixed + layer.positions * (2 * cut.width + TOUCH * layer.units)
+        shape = BlockShape(units, min(directions(layer), HEAD_WIDTH * scale // units))
+        return shape, fixed + layer.positions * (2 * shape.width + TOUCH * layer.units)
     count = min(directions(layer), round(DIRECTIONS * math.sqrt(scale)))
     unit = layer.positions * (2 * count + TOUCH) + layer.next_cost / layer.units
     # Units are added until they cost as much as what follows them costs anyway.

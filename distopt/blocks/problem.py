@@ -1,35 +1,49 @@
-"""A network as every agent actor holds it."""
+"""A network as every agent actor holds it. The schedule's commands arrive here."""
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import cached_property, wraps
 from statistics import NormalDist
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from distopt.algorithms.base import Turn
 from distopt.blocks.basis import SAMPLES, LayerBasis
-from distopt.blocks.calibrate import find_mode, measure_frame
+from distopt.blocks.calibrate import find_mode, measure_basis
+from distopt.blocks.plan import NetworkTask
 from distopt.data import Batch, Source
-from distopt.devices import device_of, gpu_arithmetic
+from distopt.devices import device_of, gpu_arithmetic, is_gpu
+from distopt.errors import InputError
 from distopt.evaluator.blocks import Block, Piece, PlainBlock, SwitchedBlock
 from distopt.evaluator.fused import FusedEvaluator, Traces
 from distopt.evaluator.loop import LoopEvaluator, perturbed
 from distopt.population.rng import subseed
 from distopt.population.workers import WorkerContext
 from distopt.profiles import profile_of
+from distopt.report import Handover, Summaries, sign
 from distopt.training.agents import AgentTrainer
-from distopt.training.task import NetworkTask
+from distopt.training.refinement import Refinement
 from distopt.training.tiling import Tiling
-from distopt.training.validator import Validator
+from distopt.training.units import fit_to_units
+from distopt.training.validator import Metrics, MovingAverage, Validator
 
 Network = tuple[np.ndarray, dict[str, Tensor]]
 """The trainable weights as one vector, and the buffers that training has changed."""
+Evaluator = FusedEvaluator | LoopEvaluator
 P = ParamSpec("P")
 T = TypeVar("T")
 Method = Callable[Concatenate["NetworkProblem", P], T]
+
+
+class Trained(NamedTuple):
+    """The best model of a run."""
+
+    state: dict[str, Tensor]
+    val: Metrics
+    test: Metrics
 
 
 def _on_device(method: Method[P, T]) -> Method[P, T]:
@@ -51,48 +65,42 @@ def _on_device(method: Method[P, T]) -> Method[P, T]:
 class NetworkProblem:
     """The base network, and the block and batch on which rows are scored as changes to it.
 
-    Every actor has the same base. The first actor also has the keeper.
+    Every worker has the same base. The first also validates and refines. Where a method takes a
+    `row` and a `factor`, it works on the base plus that multiple of the row, if there is one.
     """
 
     dtype = torch.float32
     bounded = False
 
-    def __init__(self, task: NetworkTask, seat: WorkerContext) -> None:
-        self.task, self.seat = task, seat
-        self.device = device_of(seat.device)
+    def __init__(self, task: NetworkTask, context: WorkerContext) -> None:
+        self.task, self.first = task, context.rank == 0
+        self.device = device_of(context.device)
         self.replica = task.replica(self.device)
         self.replica.for_candidates()
         self.buffers: dict[str, Tensor] = {}  # those that the refiner has changed
         self.traces = Traces(self.replica.module, self.replica.parameters)
         self.train = task.data.train.to(self.device)
         self.tiling = Tiling(profile_of(self.device), task.widest)
-        self.frames: dict[int, LayerBasis] = {}
-        self.place: tuple[int, int, float] | None = None  # `enter`'s arguments
+        self.bases: dict[int, LayerBasis] = {}
+        self.opened: tuple[int, int, float] | None = None  # `open_block`'s arguments
         self.cursor = 0
-        self._scoring: tuple[FusedEvaluator | LoopEvaluator, Batch] | None = None
-        self._earlier: FusedEvaluator | None = (
-            None  # the last on this batch, which has served one layer
-        )
-        if seat.rank == 0:
+        self._scoring: tuple[Evaluator, Batch] | None = None
+        self._earlier: FusedEvaluator | None = None  # the last on this batch and layer
+        self._agent_trainer: AgentTrainer | None = None
+        if self.first:
             with torch.no_grad():
-                self.keeper = Validator(task, self.train, seat, self.tiling)
+                self.validator = Validator(task, self.train, self.tiling)
+            threads = context.host_threads if task.fused else 1
+            self.refinement = task.refiner and Refinement(
+                task.refiner, self.validator, self.train, threads
+            )
 
-    @cached_property
-    def practice(self) -> AgentTrainer:
-        return AgentTrainer(self.task, self.replica, self.train, lambda: self.block)
+    # On every worker.
 
-    @cached_property
-    def calibration(self) -> Source:
-        """The examples that frames are measured on. A stream would be replayed for each layer."""
-        return self.train if self.train.size else self.train.head(4 * SAMPLES)
-
-    # On every actor.
-
-    def enter(self, stop: int, visit: int, step: float) -> None:
-        """Take up a block."""
-        self.place, self._scoring = (stop, visit, step), None
-        plan = self.task.stops[stop]
-        block = self.frames[stop].block(plan.layer, plan.cut, self.task.seed, visit, self.device)
+    def open_block(self, layer: int, visit: int, step: float) -> None:
+        self.opened, self._scoring = (layer, visit, step), None
+        plan = self.task.plans[layer]
+        block = self.bases[layer].block(plan.layer, plan.shape, self.task.seed, visit, self.device)
         if self.task.link_share is not None and isinstance(block, PlainBlock):
             # Switch genes start as random steps, of which the wanted share pass this threshold.
             threshold = -step * NormalDist().inv_cdf(self.task.link_share)
@@ -107,25 +115,36 @@ class NetworkProblem:
     @_on_device
     def score(self, rows: Tensor) -> Tensor:
         with self.task.arithmetic(self.device):
-            return self._score(rows)
+            evaluator, batch = self.evaluator()
+            objective = self.task.objective
+            losses = torch.cat(
+                [objective.stack(it, batch.targets) for it in evaluator.outputs(rows)]
+            )
+            losses = losses * sign(objective.maximize)
+            if self.task.weight_decay:
+                tiles = rows.split(
+                    1 if isinstance(evaluator, LoopEvaluator) else evaluator.tile.agents
+                )
+                losses = losses + self.task.weight_decay / 2 * self._squares(tiles)
+            return losses
 
-    def evaluator(self) -> tuple[FusedEvaluator | LoopEvaluator, Batch]:
+    def evaluator(self) -> tuple[Evaluator, Batch]:
         """For the present block and batch."""
-        self._scoring = self._scoring or self._prepare()
+        self._scoring = self._scoring or self._make_evaluator()
         return self._scoring
 
-    def commit(self, row: Tensor, share: float) -> None:
-        """Move the base network by a multiple of a row."""
-        row = row.nan_to_num(0, 0, 0) * share
-        # Unlike cards add up a product in other orders, and their replicas would drift apart.
-        for piece in self.block.pieces(row if row.is_cpu else row.double()):
+    def commit(self, row: Tensor, factor: float) -> None:
+        """Move the base network."""
+        row = row.nan_to_num(0, 0, 0) * factor
+        # Unlike GPUs add up a product in other orders, and their replicas would drift apart.
+        for piece in self.block.pieces(row.double() if is_gpu(self.device) else row):
             piece.of(self.replica.parameters).add_(piece.delta[0])
         self.replica.settle()
         self._scoring = None
-        if self.seat.rank == 0 and not self.task.whole:
-            self.keeper.note(self.replica.weights())
+        if self.first and not self.task.whole:
+            self.validator.average.add(self.replica.weights())
 
-    def adopt(self, network: Network | None) -> None:
+    def set_network(self, network: Network | None) -> None:
         """Take up another base network, if there is one."""
         if network is not None:
             weights, self.buffers = network
@@ -133,114 +152,129 @@ class NetworkProblem:
             self.replica.load_flat(torch.tensor(weights))
             self._scoring = self._earlier = None
 
-    def install(self, stop: int, frame: LayerBasis) -> None:
-        self.frames[stop] = frame
+    def set_basis(self, layer: int, basis: LayerBasis) -> None:
+        self.bases[layer] = basis
 
-    # On the first actor.
+    def agent_trainer(self) -> AgentTrainer:
+        if not self.task.whole or not isinstance(self.block, PlainBlock):
+            raise InputError(
+                "Agents that train by gradient need layers=all. To leave some layers as they are, "
+                "turn off their requires_grad."
+            )
+        if not self._agent_trainer:
+            self._agent_trainer = AgentTrainer(
+                self.task, self.replica, self.train, self.block.spans
+            )
+        return self._agent_trainer
+
+    # On the first worker, for the schedule. A pair is a reply and a value for every worker.
 
     @_on_device
-    def measure(self, stop: int, visit: int) -> tuple[str | None, LayerBasis]:
-        plan, known = self.task.stops[stop], self.frames.get(stop)
+    def measure_basis(self, layer: int, visit: int) -> tuple[str | None, LayerBasis]:
+        plan, known = self.task.plans[layer], self.bases.get(layer)
         count = max(128, SAMPLES // plan.layer.positions) if plan.layer.weight else 64
-        batch = self.calibration.batch(subseed(self.task.seed, "frames"), visit * SAMPLES, count)
-        way = known.way if known else None
-        return measure_frame(self.task, plan, self.traces, batch, way, self.tiling)
-
-    @_on_device
-    def review(self, row: Tensor | None, share: float) -> dict[str, float]:
-        return self.keeper.review(self._weights(row, share))
-
-    @_on_device
-    def probe(self, row: Tensor | None, share: float) -> float:
-        return self.keeper.probe(self._weights(row, share))
-
-    @_on_device
-    def refine(self, row: Tensor | None, share: float, **turn: Any) -> tuple[Any, Network]:
-        handover, weights = self.keeper.refine(self._weights(row, share), **turn)
-        assert self.keeper.trainer
-        return (handover, self.keeper.trainer.examples), self._network(weights)
+        batch = self._calibration.batch(subseed(self.task.seed, "frames"), visit * SAMPLES, count)
+        mode = known.mode if known else None
+        return measure_basis(self.task, plan, self.traces, batch, mode, self.tiling)
 
     @_on_device
     def rescale(self) -> tuple[str | None, Network | None]:
         """A notice and the network, if its untrained weights do not suit the data's units."""
-        found = self.keeper.rescale(self.replica.weights())
-        if found is None:
+        if not (found := fit_to_units(self.validator, self.replica.weights())):
             return None, None
         notice = f"The initial weights were rescaled to the units of the {found[0]}."
-        return notice, self._network(found[1])
-
-    def refiners(self, rivals: tuple[str, ...]) -> list[dict[str, Any]]:
-        return self.practice.refiners(rivals)
+        return notice, (found[1].cpu().numpy(), self.validator.buffers)
 
     @_on_device
-    def revalidate(self) -> dict[str, float]:
-        return self.keeper.revalidate()
+    def validate(self, row: Tensor | None, factor: float) -> Metrics:
+        return self.validator.validate(self._weights(row, factor))
 
     @_on_device
-    def is_stale(self) -> bool:
-        return self.keeper.is_stale()
+    def probe(self, row: Tensor | None, factor: float) -> float:
+        return self.validator.probe(self._weights(row, factor))
 
     @_on_device
-    def offer(self, state: dict[str, Tensor]) -> None:
-        self.keeper.offer(state)
-
-    def exhibit(self) -> Any:
-        return self.keeper.best, self.keeper.summaries()
+    def refine(
+        self, row: Tensor | None, factor: float, turn: Turn, seconds: float, examples: float
+    ) -> tuple[Handover, Network]:
+        assert self.refinement
+        limits = asdict(turn) | {"seconds": seconds, "examples": examples}
+        handover, weights = self.refinement.turn(self._weights(row, factor), **limits)
+        return handover, (weights.cpu().numpy(), self.validator.buffers)
 
     @_on_device
-    def outcome(self) -> Any:
-        return self.keeper.outcome()
+    def revalidate(self) -> tuple[bool, Metrics]:
+        """Whether the best model scores differently now, and how it does."""
+        return self.validator.revalidate(), self.validator.best_metrics
 
-    # Checkpoints.
+    # On the first worker, for the driver.
+
+    @_on_device
+    def export(self, saved: dict[str, Tensor] | None) -> tuple[dict[str, Tensor], Summaries]:
+        """The best model, which is the `saved` one if that validates better."""
+        if saved:
+            self.validator.offer(saved)
+        return self.validator.best, self.validator.summaries()
+
+    @_on_device
+    def test(self) -> Trained:
+        validator, test = self.validator, self.task.data.test
+        tested = validator.measure_best(test.to(self.device)) if test else {}
+        return Trained(validator.best, validator.best_metrics, tested)
+
+    # Checkpoints. The keys are part of the stored format.
 
     def state(self) -> dict[str, Any]:
+        validator, refinement = self.validator, self.refinement
         shared = {
             "weights": self.replica.weights().cpu().numpy(),
             "buffers": self.buffers,
-            "frames": {stop: asdict(frame) for stop, frame in self.frames.items()},
+            "frames": {layer: basis.saved() for layer, basis in self.bases.items()},
             "fused": self.task.fused,
-            "place": self.place,
+            "place": self.opened,
             "cursor": self.cursor,
             "divisor": self.tiling.divisor,
         }
-        return {"shared": shared, "keeper": self.keeper.state()}
+        first = {
+            "best": validator.best,
+            "best_figures": validator.best_metrics,
+            "average": _to(validator.average.weights, "cpu"),
+            "averaged": validator.average.count,
+            "refined": refinement and _to(refinement.last, "cpu"),
+            "trainer": refinement and refinement.trainer.state(),
+        }
+        return {"shared": shared, "keeper": first}
 
     def restore(self, state: dict[str, Any]) -> None:
         shared = state["shared"]
-        self.adopt((shared["weights"], shared.get("buffers", {})))
-        self.frames = {stop: LayerBasis(**frame) for stop, frame in shared["frames"].items()}
+        self.set_network((shared["weights"], shared.get("buffers", {})))
+        self.bases = {layer: LayerBasis.restored(it) for layer, it in shared["frames"].items()}
         if not shared.get("fused"):  # then "loop" may have been the user's choice, and no finding
-            looped = {stop: it for stop, it in self.frames.items() if it.way == "loop"}
-            self.frames |= {stop: replace(it, way=None) for stop, it in looped.items()}
+            looped = {layer: it for layer, it in self.bases.items() if it.mode == "loop"}
+            self.bases |= {layer: replace(it, mode=None) for layer, it in looped.items()}
         self.seek(shared["cursor"])
-        self.tiling.divisor = shared.get("divisor", 1) if self.device.type != "cpu" else 1
+        self.tiling.divisor = shared.get("divisor", 1) if is_gpu(self.device) else 1
         if shared["place"] is not None:
-            self.enter(*shared["place"])
-        if self.seat.rank == 0:
-            self.keeper.restore(state["keeper"])
-            self.keeper.buffers = self.buffers
+            self.open_block(*shared["place"])
+        if self.first:
+            first, validator = state["keeper"], self.validator
+            validator.best, validator.best_metrics = first["best"], first["best_figures"]
+            validator.average = MovingAverage(_to(first["average"], self.device), first["averaged"])
+            validator.buffers = self.buffers
+            if self.refinement:
+                self.refinement.last = _to(first["refined"], self.device)
+                self.refinement.trainer.restore(first["trainer"])
 
-    def _network(self, weights: Tensor) -> Network:
-        return weights.cpu().numpy(), self.keeper.buffers
+    @cached_property
+    def _calibration(self) -> Source:
+        """The examples that bases are measured on. A stream would be replayed for each layer."""
+        return self.train if self.train.size else self.train.head(4 * SAMPLES)
 
-    def _weights(self, row: Tensor | None, share: float) -> Tensor:
-        """The base network, moved by a multiple of a row if there is one."""
+    def _weights(self, row: Tensor | None, factor: float) -> Tensor:
         if row is None:
             return self.replica.weights()
-        with perturbed(self.replica.parameters, self.block, row * share):
+        with perturbed(self.replica.parameters, self.block, row * factor):
             return self.replica.weights()
-
-    def _score(self, rows: Tensor) -> Tensor:
-        evaluator, batch = self.evaluator()
-        objective = self.task.objective
-        values = torch.cat(
-            [objective.stack(tile, batch.targets) for tile in evaluator.outputs(rows)]
-        )
-        losses = -values if objective.maximize else values
-        if self.task.weight_decay:
-            tiles = rows.split(1 if isinstance(evaluator, LoopEvaluator) else evaluator.tile.agents)
-            losses = losses + self.task.weight_decay / 2 * self._squares(tiles)
-        return losses
 
     def _squares(self, tiles: tuple[Tensor, ...]) -> Tensor:
         """Each candidate's sum of squared weights."""
@@ -254,22 +288,25 @@ class NetworkProblem:
         ]
         return torch.cat(changes).double() + self.replica.weights().square().sum()
 
-    def _prepare(self) -> tuple[FusedEvaluator | LoopEvaluator, Batch]:
-        assert self.place is not None
-        task, stop = self.task, self.place[0]
-        batch = self.train.batch(task.seed, self.cursor, task.stops[stop].batch_size)
-        if self.frames[stop].way is None:
+    def _make_evaluator(self) -> tuple[Evaluator, Batch]:
+        assert self.opened is not None
+        task, layer, replica = self.task, self.opened[0], self.replica
+        batch = self.train.batch(task.seed, self.cursor, task.plans[layer].batch_size)
+        if self.bases[layer].mode is None:
             found = find_mode(task, self.traces, self.block, batch)[0]
-            self.frames[stop] = replace(self.frames[stop], way=found)
-        way = self.frames[stop].way if task.fused else "loop"
-        bfloat16, replica = task.precision == "bfloat16", self.replica
-        if way == "loop":
+            self.bases[layer] = replace(self.bases[layer], mode=found)
+        mode, halved = self.bases[layer].mode, task.precision == "bfloat16"
+        if mode == "loop" or not task.fused:
             return LoopEvaluator(
-                replica.module, replica.parameters, self.block, batch, bfloat16
+                replica.module, replica.parameters, self.block, batch, halved
             ), batch
-        options: dict[str, Any] = {"room": self.tiling.room, "bfloat16": bfloat16}
-        fused = FusedEvaluator(self.traces, self.block, batch, split=way == "tiled", **options)
+        options: dict[str, Any] = {"room": self.tiling.room, "bfloat16": halved}
+        fused = FusedEvaluator(self.traces, self.block, batch, split=mode == "tiled", **options)
         if self._earlier:
             fused.take_over(self._earlier)
         self._earlier = fused
         return fused, batch
+
+
+def _to(weights: Tensor | None, device: torch.device | str) -> Tensor | None:
+    return None if weights is None else weights.to(device)

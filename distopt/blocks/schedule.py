@@ -1,288 +1,294 @@
-"""The course of a network's search: blocks, batches, validation and hand-overs."""
+"""The schedules of a network's search: blocks and batches, validation and hand-overs."""
 
 import math
-from dataclasses import asdict
-from typing import Any
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+from torch import Tensor
 
 from distopt.algorithms import Algorithm
 from distopt.algorithms.base import Turn
 from distopt.blocks.basis import RANK, SAMPLES
-from distopt.blocks.plan import next_stop
+from distopt.blocks.handover import HandoverRule
+from distopt.blocks.plan import LayerPlan, NetworkTask, next_layer
+from distopt.blocks.problem import NetworkProblem
+from distopt.blocks.state import SearchState
 from distopt.engine.budget import Budget
-from distopt.engine.schedule import Standing
+from distopt.engine.schedule import BestLoss, Schedule
 from distopt.population.commands import Borrow
 from distopt.population.dispatch import Future
 from distopt.population.handle import Population
-from distopt.report import Report
-from distopt.training.task import NetworkTask
-from distopt.training.validator import signed
+from distopt.report import Report, signed
 
-REVIEW_PACE = 40
+VALIDATION_INTERVAL = 40
 """The work between validations, as a multiple of one."""
-FRAME_PACE = 12
-"""The work on a layer between measurements of its frame, as a multiple of one."""
-LONGEST_TURN = 6
-LARGEST_ZOOM = 16.0
-LEAST_CALM = 1 / 32
+BASIS_INTERVAL = 12
+"""The work on a layer between measurements of its basis, as a multiple of one."""
+LARGEST_STEP_SCALE = 16.0
+LEAST_UPDATE_SCALE = 1 / 32
 SHARED_PASS = 4
 """What the pass that all candidates share costs, as a multiple of its arithmetic."""
-SETTLING = {True: 200, False: 50}
-"""The generations of a whole vector, or the blocks, over which steps keep their first size."""
 
 
-class NetworkSchedule:
-    """A block is searched on one batch for a stint, and then its answer joins the base network.
+class NetworkSchedule(Schedule):
+    """What both schedules do. They follow the work done, so a longer run extends a shorter one."""
 
-    The whole weight vector is one block that never ends, and gets a new batch each generation.
-    """
+    settling: ClassVar[int]
+    """How far `_time` gets before steps have shrunk much."""
 
-    def __init__(self, task: NetworkTask) -> None:
-        self.stops, self.whole, self.profile = task.stops, task.whole, task.sizing.profile
-        self.scale = task.sizing.scale
-        self.doubled = task.link_share is not None
-        self.maximize = task.objective.maximize
-        self.forward_cost = task.forward_cost
+    def __init__(self, task: NetworkTask, algorithm: Algorithm, budget: Budget) -> None:
+        super().__init__(algorithm, budget, task.objective.maximize)
+        # The task itself holds the model and the data, which the coordinator has no use for.
+        self.plans, self.sizing, self.profile = task.plans, task.sizing, task.sizing.profile
+        self.forward_cost, self.fixed_batch = task.forward_cost, task.fixed_batch
+        self.switched = task.link_share is not None
         self.regression = task.data.schema.task == "regression"
-        self.fixed_batch = task.fixed_batch
-        self.review_cost = (
-            2.5 * task.forward_cost * (task.data.val.size or 5000) + self.profile.generation_cost
-        )
-        # The refiner itself may hold the user's code, which the coordinator has no use for.
-        fields = {"when", "patience", "tolerance"}
-        self.handing = task.refiner and task.refiner.model_dump(include=fields)
-        self.usual_steps = None
-        if task.refiner and not task.refiner.steps:
-            self.usual_steps = task.refiner.recipe().steps
-        self.size = task.data.train.size or 1 << 62
-        batch = task.refiner and (task.refiner.batch_size or task.refiner.recipe().batch_size)
-        self.gradient_batch = min(batch or self.size, self.size)
-        self.standing = Standing()
-        self._notices: list[Future] = []  # they are there once the generation has scored
-        zeros = [0] * len(self.stops)
-        self.memory: dict[str, Any] = {
-            "format": 2,
-            "stop": None,  # the open block's, if one is
-            "again": None,  # the stop whose next block takes the same batch
-            "visits": list(zeros),
-            "work": list(zeros),  # spent on each stop
-            "framed": [None] * len(self.stops),  # own and others' work when last measured
-            "total": 0.0,
-            "reviewed": None,  # the total at the last validation
-            "cursor": 0,
-            "evaluations": 0,
-            "probe": None,  # generation and loss
-            "handed": 0,  # the generation of the last hand-over
-            "turn": 1,  # lengthens the refiner's turns while the search gains nothing between them
-            "zoom": 1.0,  # lengthens steps
-            "calm": 1.0,  # shortens what is inherited
-            "misses": 0,  # validations in a row that found no better model
-        }
+        self.train_size = task.data.train.size or 1 << 62
+        self.validation_cost = 2.5 * task.forward_cost * (task.data.val.size or 5000)
+        self.validation_cost += self.profile.generation_cost
+        self.handover = HandoverRule(task.refiner, budget, self.maximize) if task.refiner else None
+        self.gradient_batch = task.gradient_batch
+        self.state = SearchState.start(len(self.plans))
+        self._notices: list[Future[str | None]] = []  # they arrive once the generation has scored
 
-    def before(self, pop: Population, algorithm: Algorithm, report: Report) -> None:
-        memory = self.memory
-        if memory["reviewed"] is None:
-            self._review(pop, None, report)
-            notice, network = pop.commission("rescale")
-            pop.tell("adopt", network=network)
+    @abstractmethod
+    def _time(self, pop: Population) -> int:
+        """How long the search has gone on, for the decay of steps."""
+
+    @abstractmethod
+    def _at_rest(self, pop: Population) -> bool:
+        """Whether the search may now be validated, or its stagnation judged."""
+
+    @abstractmethod
+    def _factor(self, pop: Population) -> float:
+        """The multiple of the algorithm's answer that, added to the base, is the network."""
+
+    @property
+    def plan(self) -> LayerPlan:
+        """That of the open block."""
+        assert self.state.layer is not None
+        return self.plans[self.state.layer]
+
+    def before(self, pop: Population, report: Report) -> None:
+        if self.state.validated is None:
+            self._validate(pop, report, searched=False)
+            notice, network = pop.dispatcher.submit(NetworkProblem.rescale)
+            pop.dispatcher.broadcast(NetworkProblem.set_network, network.on_worker())
             self._notices.append(notice)
-        pop.step = algorithm.step * self._cooling(pop, algorithm) * memory["zoom"]
-        if memory["stop"] is None:
-            self._open(pop, algorithm)
-        elif self.whole and not self.fixed_batch:
-            self._next_batch(pop)
-        report.block = self.stops[memory["stop"]].layer.name
+        pop.step = self.algorithm.step * self._decay(pop) * self.state.step_scale
+        if self.state.layer is None:
+            self._open_block(pop)
+        else:
+            self._keep_block(pop)
+        report.block = self.plan.layer.name
 
-    def after(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
-        memory = self.memory
-        stop = self.stops[memory["stop"]]
-        report.notice = " ".join(it.value for it in self._notices if it.value) or None
+    def after(self, pop: Population, report: Report) -> None:
+        state, plan, patience = self.state, self.plan, self.budget.patience
+        report.notice = " ".join(it.value for it in self._notices if it.done and it.value) or None
         self._notices.clear()
-        scored, memory["evaluations"] = pop.evaluations - memory["evaluations"], pop.evaluations
-        self._spend(scored * stop.batch_size * stop.cost + self.profile.generation_cost)
-        report.examples += scored * min(stop.batch_size, self.size)
-        self._spend(self._count_gradients(report, pop.gradient_steps, self.gradient_batch))
-        pause = self.whole or pop.age >= algorithm.stint
-        if pause and pop.size > 2:
+        scored, state.evaluations = pop.evaluations - state.evaluations, pop.evaluations
+        self._spend(scored * plan.batch_size * plan.cost + self.profile.generation_cost)
+        report.examples += scored * min(plan.batch_size, self.train_size)
+        self._spend(self._count_gradients(report, pop.gradient_steps))
+        at_rest = self._at_rest(pop)
+        if at_rest and pop.size > 2:
             # Where the loss is flat in steps, most agents tie until their steps are long enough.
             factor = 1.5 if report.best == report.median else 0.9
-            memory["zoom"] = min(max(memory["zoom"] * factor, 1.0), LARGEST_ZOOM)
-        turn = self._turn(pop, algorithm, report, budget, pause)
-        if turn:
-            self._refine(pop, algorithm, report, turn, budget)
-        elif pause and not self.whole:
-            self._close(pop, algorithm.answer(pop), self._share(pop, algorithm))
-        since = memory["total"] - memory["reviewed"]
-        pace = min(REVIEW_PACE * self.review_cost, 3 * max(memory["reviewed"], self.review_cost))
-        impatient = (
-            budget.patience and report.generation - self.standing.judged >= budget.patience / 2
-        )
-        if (pause or turn) and (since >= pace or impatient):
-            self._review(pop, algorithm, report)
+            state.step_scale = min(max(state.step_scale * factor, 1.0), LARGEST_STEP_SCALE)
+        if turn := self._turn(pop, report, at_rest):
+            self._refine(pop, report, turn, self.budget)
+        elif at_rest:
+            self._rest(pop)
+        last, cost = state.validated or 0, self.validation_cost
+        due = state.total - last >= min(VALIDATION_INTERVAL * cost, 3 * max(last, cost))
+        impatient = patience and report.generation - self.best.judged >= patience / 2
+        if (at_rest or turn) and (due or impatient):
+            self._validate(pop, report)
 
-    def finish(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
-        if self.memory["reviewed"] is None:
-            self._review(pop, None, report)
-        elif self.handing and self.handing["when"] == "end" and not self.memory["handed"]:
-            self._review(pop, algorithm, report)
-            self._refine(pop, algorithm, report, Turn(), Budget())
-        self._review(pop, algorithm, report)
+    def finish(self, pop: Population, report: Report) -> None:
+        if self.state.validated is None:
+            self._validate(pop, report, searched=False)
+        elif self.handover and self.handover.when == "end" and not self.state.handed:
+            self._validate(pop, report)
+            self._refine(pop, report, Turn(), Budget())
+        self._validate(pop, report)
 
-    def restore(self, memory: dict[str, Any]) -> None:
-        if "format" not in memory:  # format 1 searched transposed convolutions in raw weights
-            for at in (at for at, stop in enumerate(self.stops) if stop.layer.transposed):
-                memory["framed"][at] = None
-                memory |= {name: None for name in ("stop", "again") if memory[name] == at}
-        self.memory |= memory
+    def save(self) -> dict[str, Any]:
+        return self.state.saved()
 
-    def regroup(self, pop: Population, answer: Borrow) -> None:
-        if self.memory["stop"] is not None:
-            self._close(pop, answer, 1.0)
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.state = SearchState.restored(saved, self.plans)
 
-    def renew(self, pop: Population) -> None:
+    def resize(self, pop: Population, answer: Borrow) -> None:
+        if self.state.layer is not None:
+            self._close_block(pop, answer, 1.0)
+
+    def forget_losses(self, pop: Population) -> None:
         pop.expire()
-        self.memory |= {"calm": 1.0, "misses": 0, "probe": None}
-        if self.memory["reviewed"] is not None:
-            self.standing = Standing()
-            self.standing.update(
-                signed(pop.ask("revalidate")["loss"], self.maximize), pop.generation
-            )
+        self.state.update_scale, self.state.misses, self.state.probe = 1.0, 0, None
+        if self.state.validated is not None:
+            _, metrics = pop.dispatcher.call(NetworkProblem.revalidate)
+            self.best = BestLoss()
+            self.best.update(signed(metrics["loss"], self.maximize), pop.generation)
 
-    def _open(self, pop: Population, algorithm: Algorithm) -> None:
-        memory = self.memory
-        at = memory["again"]
-        fresh = at is None
-        if fresh:
-            at = next_stop(self.stops, memory["visits"], memory["work"], self.profile.head_start)
-        memory["stop"] = at
-        stop, visit = self.stops[at], memory["visits"][at]
-        if self._frame_is_stale(at):
-            notice, frame = pop.commission("measure", stop=at, visit=visit)
+    # Blocks and batches.
+
+    def _open_block(self, pop: Population) -> None:
+        state, workers, at = self.state, pop.dispatcher, self.state.again
+        if new_batch := at is None:
+            at = next_layer(self.plans, state.visits, state.work, self.profile.head_start)
+        assert at is not None
+        state.layer, plan, visit = at, self.plans[at], state.visits[at]
+        if self._basis_is_stale(at):
+            notice, basis = workers.submit(NetworkProblem.measure_basis, at, visit)
+            workers.broadcast(NetworkProblem.set_basis, at, basis.on_worker())
             self._notices.append(notice)
-            pop.tell("install", stop=at, frame=frame)
-            memory["framed"][at] = memory["work"][at], memory["total"] - memory["work"][at]
-        memory["visits"][at] += 1
-        pop.tell("enter", stop=at, visit=visit, step=pop.step)
-        pop.reset(stop.cut.width * (2 if self.doubled else 1))
-        memory["again"] = at if memory["visits"][at] % stop.blocks else None
-        if fresh:
+            state.measured[at] = state.work[at], state.total - state.work[at]
+        state.visits[at] += 1
+        workers.broadcast(NetworkProblem.open_block, at, visit, pop.step)
+        pop.reset(plan.shape.width * (2 if self.switched else 1))
+        state.again = at if state.visits[at] % plan.blocks else None
+        if new_batch:
             self._next_batch(pop)
-            self._spend(SHARED_PASS * self.forward_cost * stop.batch_size)
-        algorithm.start(pop)
+            self._spend(SHARED_PASS * self.forward_cost * plan.batch_size)
+        self.algorithm.start(pop)
 
-    def _frame_is_stale(self, at: int) -> bool:
-        memory, layer = self.memory, self.stops[at].layer
-        if memory["framed"][at] is None:
-            return True
-        own, others = memory["framed"][at]
-        own_now, others_now = memory["work"][at], memory["total"] - memory["work"][at]
-        if others_now - others < self.profile.generation_cost and not self.regression:
-            return False  # its inputs are as they were, and so is the unit of its outputs
-        examples = 500 + SAMPLES / layer.positions
-        cost = 4 * self.forward_cost * examples + 24 * SAMPLES * layer.fan_in * min(
-            layer.fan_in, RANK
-        )
-        cost += self.profile.frame_cost
-        return bool(own_now - own >= min(FRAME_PACE * cost, own) and own_now - own >= own / 10)
+    def _keep_block(self, pop: Population) -> None:
+        """Set up a later generation on the open block."""
+
+    def _rest(self, pop: Population) -> None:
+        """Act on a rest at which the refiner takes no turn."""
+
+    def _close_block(self, pop: Population, answer: Borrow, factor: float) -> None:
+        pop.dispatcher.broadcast(NetworkProblem.commit, answer.on_worker(), factor)
+        self.state.layer = None
 
     def _next_batch(self, pop: Population) -> None:
-        pop.tell("seek", cursor=self.memory["cursor"])
-        self.memory["cursor"] += self.stops[self.memory["stop"]].batch_size
+        pop.dispatcher.broadcast(NetworkProblem.seek, self.state.cursor)
+        self.state.cursor += self.plan.batch_size
         pop.expire()
 
-    def _close(self, pop: Population, answer: Borrow, share: float) -> None:
-        pop.tell("commit", row=answer, share=share)
-        self.memory["stop"] = None
+    def _basis_is_stale(self, at: int) -> bool:
+        state, layer = self.state, self.plans[at].layer
+        if (measured := state.measured[at]) is None:
+            return True
+        own, others = measured
+        own_since, others_since = state.work[at] - own, state.total - state.work[at] - others
+        if others_since < self.profile.generation_cost and not self.regression:
+            return False  # its inputs are as they were, and so is the unit of its outputs
+        passes = 4 * self.forward_cost * (500 + SAMPLES / layer.positions)
+        whitening = 24 * SAMPLES * layer.fan_in * min(layer.fan_in, RANK)
+        cost = passes + whitening + self.profile.basis_cost
+        return own_since >= min(BASIS_INTERVAL * cost, own) and own_since >= own / 10
 
-    def _cooling(self, pop: Population, algorithm: Algorithm) -> float:
-        """Schedules follow the work done, not the budget, so a longer run extends a shorter one."""
-        time = pop.generation if self.whole else sum(self.memory["visits"])
-        return float((1 + time / SETTLING[self.whole]) ** -algorithm.decay)
-
-    def _share(self, pop: Population, algorithm: Algorithm) -> float:
-        if self.whole:
-            return 1.0
-        share = algorithm.inherit * self.stops[self.memory["stop"]].inherit * self.memory["calm"]
-        crowd = min(pop.size / algorithm.populations["blocks"] / self.scale, 1) ** 0.5
-        return float(share * crowd * self._cooling(pop, algorithm))
-
-    def _candidate(self, pop: Population, algorithm: Algorithm | None) -> dict[str, Any]:
-        """The search's present network, as arguments for the keeper."""
-        if algorithm is None or self.memory["stop"] is None or algorithm.home not in pop.ledgers:
-            return {"row": None, "share": 0.0}
-        return {"row": algorithm.answer(pop), "share": self._share(pop, algorithm)}
-
-    def _count_gradients(self, report: Report, steps: int, examples: int) -> float:
-        """Add gradient steps on batches of `examples` to the report. Returns their work."""
-        report.gradient_steps += steps
-        report.examples += 3 * steps * examples
-        return steps * (6 * self.forward_cost * examples + self.profile.generation_cost / 10)
+    def _decay(self, pop: Population) -> float:
+        return float((1 + self._time(pop) / self.settling) ** -self.algorithm.decay)
 
     def _spend(self, work: float) -> None:
-        self.memory["work"][self.memory["stop"]] += work
-        self.memory["total"] += work
+        assert self.state.layer is not None
+        self.state.work[self.state.layer] += work
+        self.state.total += work
 
-    def _review(self, pop: Population, algorithm: Algorithm | None, report: Report) -> None:
-        memory = self.memory
-        report.validation = pop.ask("review", **self._candidate(pop, algorithm))
+    # The network as a whole.
+
+    def _answer(self, pop: Population) -> Borrow | None:
+        """The algorithm's, while it has one that the base has not taken in."""
+        searching = self.state.layer is not None and self.algorithm.home in pop.ledgers
+        return self.algorithm.answer(pop) if searching else None
+
+    def _network(self, pop: Population, answer: Borrow | None) -> tuple[Tensor | None, float]:
+        """The `row` and the `factor` that make the present network of the base."""
+        return (answer.on_worker(), self._factor(pop)) if answer else (None, 0.0)
+
+    def _validate(self, pop: Population, report: Report, searched: bool = True) -> None:
+        state, network = self.state, self._network(pop, self._answer(pop) if searched else None)
+        report.validation = pop.dispatcher.call(NetworkProblem.validate, *network)
         loss = signed(report.validation["loss"], self.maximize)
-        memory["misses"] = 0 if loss < self.standing.loss else memory["misses"] + 1
-        factor = {0: 1.25, 1: 1.0}.get(memory["misses"], 0.6)
-        memory["calm"] = min(max(memory["calm"] * factor, LEAST_CALM), 1.0)
-        self.standing.update(loss, report.generation if algorithm else 0)
-        memory["reviewed"] = memory["total"]
+        state.misses = 0 if loss < self.best.loss else state.misses + 1
+        factor = {0: 1.25, 1: 1.0}.get(state.misses, 0.6)
+        state.update_scale = min(max(state.update_scale * factor, LEAST_UPDATE_SCALE), 1.0)
+        self.best.update(loss, report.generation if searched else 0)
+        state.validated = state.total
 
-    def _turn(
-        self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget, pause: bool
-    ) -> Turn | None:
+    def _turn(self, pop: Population, report: Report, at_rest: bool) -> Turn | None:
         """The refiner's turn, if one is due."""
-        if not self.handing:
-            return None
-        if algorithm.refiner:
-            return algorithm.hand_over(pop)
-        when = self.handing["when"]
-        if when == "end":
-            shares = budget.shares(report)
-            due = max(shares.get("seconds", 0), shares.get("examples", 0)) >= 0.5
-        elif when == "stagnation":
-            due = pause and self._stagnates(pop, algorithm, report.generation)
-        else:
-            due = report.generation % when == 0
-        return Turn(self.usual_steps and self.usual_steps * self.memory["turn"]) if due else None
 
-    def _stagnates(self, pop: Population, algorithm: Algorithm, generation: int) -> bool:
-        assert self.handing
-        if self.memory["probe"] is None:
-            self.memory["probe"] = 0, pop.ask("probe", row=None, share=0.0)
-        then, old = self.memory["probe"]
-        if generation - then < self.handing["patience"]:
-            return False
-        new = pop.ask("probe", **self._candidate(pop, algorithm))
-        self.memory["probe"] = generation, new
-        gain = signed(old, self.maximize) - signed(new, self.maximize)
-        stagnant = not gain > self.handing["tolerance"] * abs(old)
-        futile = stagnant and then and then == self.memory["handed"]
-        self.memory["turn"] = min(2 * self.memory["turn"], LONGEST_TURN) if futile else 1
-        return stagnant
+        def probe(searched: bool) -> float:
+            network = self._network(pop, self._answer(pop) if searched else None)
+            return pop.dispatcher.call(NetworkProblem.probe, *network)
 
-    def _refine(
-        self, pop: Population, algorithm: Algorithm, report: Report, turn: Turn, budget: Budget
-    ) -> None:
-        memory, candidate = self.memory, self._candidate(pop, algorithm)
-        left = {
-            "seconds": (budget.seconds or math.inf) - report.seconds,
-            "examples": ((budget.examples or math.inf) - report.examples) / 3,
-        }
-        reply, network = pop.commission("refine", **candidate, **asdict(turn), **left)
-        if self.whole and candidate["row"] and not self.doubled:
-            pop.recentre(candidate["row"])  # the agents keep their places around the refined leader
-        else:
-            memory["stop"] = None
-        memory["again"] = None
-        pop.tell("adopt", network=network)
+        if self.algorithm.refiner:
+            return self.algorithm.hand_over(pop)
+        return self.handover.turn(self.state, report, at_rest, probe) if self.handover else None
+
+    def _refine(self, pop: Population, report: Report, turn: Turn, budget: Budget) -> None:
+        state, workers, answer = self.state, pop.dispatcher, self._answer(pop)
+        seconds = (budget.seconds or math.inf) - report.seconds
+        examples = ((budget.examples or math.inf) - report.examples) / 3
+        row, factor = self._network(pop, answer)
+        reply, refined = workers.submit(NetworkProblem.refine, row, factor, turn, seconds, examples)
+        self._follow_refiner(pop, answer)
+        state.again = None
+        workers.broadcast(NetworkProblem.set_network, refined.on_worker())
         pop.expire()
-        pop.dispatcher.flush()
-        report.handover, examples = reply.value
-        assert report.handover
-        memory["total"] += self._count_gradients(report, report.handover.steps, examples)
-        memory["probe"] = report.generation, report.handover.after
-        memory["handed"] = report.generation
+        workers.flush()
+        report.handover = reply.value
+        state.total += self._count_gradients(report, report.handover.steps)
+        state.probe, state.handed = (report.generation, report.handover.after), report.generation
+
+    def _follow_refiner(self, pop: Population, answer: Borrow | None) -> None:
+        """The refined answer is about to be the base, so the agents start afresh."""
+        self.state.layer = None
+
+    def _count_gradients(self, report: Report, steps: int) -> float:
+        """Add gradient steps to the report. Returns their work."""
+        report.gradient_steps += steps
+        report.examples += 3 * steps * self.gradient_batch
+        return steps * (
+            6 * self.forward_cost * self.gradient_batch + self.profile.generation_cost / 10
+        )
+
+
+class BlockSchedule(NetworkSchedule):
+    """Block coordinate search: a block gets a stint on one batch, and its answer joins the base."""
+
+    settling = 50
+
+    def _time(self, pop: Population) -> int:
+        return sum(self.state.visits)
+
+    def _at_rest(self, pop: Population) -> bool:
+        return pop.age >= self.algorithm.stint
+
+    def _factor(self, pop: Population) -> float:
+        inherit = self.algorithm.inherit * self.plan.inherit * self.state.update_scale
+        crowd = min(pop.size / self.algorithm.populations["blocks"] / self.sizing.scale, 1) ** 0.5
+        return float(inherit * crowd * self._decay(pop))
+
+    def _rest(self, pop: Population) -> None:
+        self._close_block(pop, self.algorithm.answer(pop), self._factor(pop))
+
+
+class WholeVectorSchedule(NetworkSchedule):
+    """`layers=all`: one block of all weights that never ends, on a new batch each generation."""
+
+    settling = 200
+
+    def _time(self, pop: Population) -> int:
+        return pop.generation
+
+    def _at_rest(self, pop: Population) -> bool:
+        return True
+
+    def _factor(self, pop: Population) -> float:
+        return 1.0
+
+    def _keep_block(self, pop: Population) -> None:
+        if not self.fixed_batch:
+            self._next_batch(pop)
+
+    def _follow_refiner(self, pop: Population, answer: Borrow | None) -> None:
+        if answer and not self.switched:
+            pop.recentre(answer)  # the agents keep their places around the refined leader
+        else:
+            super()._follow_refiner(pop, answer)

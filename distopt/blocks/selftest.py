@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from distopt.blocks.plan import NetworkTask
 from distopt.blocks.problem import NetworkProblem
 from distopt.devices import first_line, gpu, gpu_arithmetic
 from distopt.evaluator.check import agrees
 from distopt.population.workers import WorkerContext
-from distopt.training.task import NetworkTask
 
 SECONDS = 0.3
 """Of timed scoring, for each layer that is tried."""
@@ -26,43 +26,37 @@ class Verdict:
     fault: str = ""
 
 
-class SelfTest:
-    """An actor's worker. It tries the first, the middle and the last of the searched layers."""
+def self_test(task: NetworkTask, population: int, context: WorkerContext) -> Verdict:
+    """Try the first, the middle and the last of the searched layers."""
+    name, rates = "CPU", dict[str, float]()
+    try:
+        name = gpu().get_device_name() if context.device == "cuda" else name
+        with torch.no_grad():  # a rank of 1 has no validator
+            fault = _try_layers(task, population, replace(context, rank=1), rates)
+    except RuntimeError as error:
+        fault = first_line(error)
+    return Verdict(name, rates, fault)
 
-    def __init__(self, cargo: tuple[NetworkTask, int], seat: WorkerContext) -> None:
-        (self.task, self.population), self.seat = cargo, replace(seat, rank=1)  # no validator
-        name = "CPU"
-        rates: dict[str, float] = {}
-        try:
-            name = gpu().get_device_name() if seat.device == "cuda" else name
-            with torch.no_grad():
-                fault = self._try_layers(rates)
-        except RuntimeError as error:
-            fault = first_line(error)
-        self._verdict = Verdict(name, rates, fault)
 
-    def verdict(self) -> Verdict:
-        return self._verdict
-
-    def _try_layers(self, rates: dict[str, float]) -> str:
-        stops = self.task.stops
-        problem = NetworkProblem(self.task, self.seat)
-        few = [replace(stop, batch_size=EXAMPLES) for stop in stops]
-        small = replace(self.task, stops=few, precision="float32")
-        tried = NetworkProblem(small, self.seat)
-        reference = NetworkProblem(replace(small, fused=False), replace(self.seat, device="cpu"))
-        for at in dict.fromkeys((0, len(stops) // 2, len(stops) - 1)):
-            frame, name = problem.measure(at, 0)[1], stops[at].layer.name
-            for each in (problem, tried, reference):
-                each.install(at, frame)
-                each.enter(at, 0, step=1.0)
-                each.seek(0)
-            noise = torch.Generator().manual_seed(0)
-            rows = 0.3 * torch.randn(max(2, self.population), problem.block.width, generator=noise)
-            if not agrees(_outputs(tried, rows[:2]), _outputs(reference, rows[:2])):
-                return f"its outputs for {name!r} differ from the CPU's"
-            rates[name] = _rate(problem, rows.to(problem.device))
-        return ""
+def _try_layers(
+    task: NetworkTask, population: int, context: WorkerContext, rates: dict[str, float]
+) -> str:
+    few = [replace(plan, batch_size=EXAMPLES) for plan in task.plans]
+    small = replace(task, plans=few, precision="float32")
+    problem, tried = NetworkProblem(task, context), NetworkProblem(small, context)
+    reference = NetworkProblem(replace(small, fused=False), replace(context, device="cpu"))
+    for at in dict.fromkeys((0, len(few) // 2, len(few) - 1)):
+        basis, name = problem.measure_basis(at, 0)[1], few[at].layer.name
+        for each in (problem, tried, reference):
+            each.set_basis(at, basis)
+            each.open_block(at, 0, step=1.0)
+            each.seek(0)
+        noise = torch.Generator().manual_seed(0)
+        rows = 0.3 * torch.randn(max(2, population), problem.block.width, generator=noise)
+        if not agrees(_outputs(tried, rows[:2]), _outputs(reference, rows[:2])):
+            return f"its outputs for {name!r} differ from the CPU's"
+        rates[name] = _rate(problem, rows.to(problem.device))
+    return ""
 
 
 def _outputs(problem: NetworkProblem, rows: Tensor) -> Tensor:

@@ -3,19 +3,21 @@
 import math
 import socket
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from distopt import devices
 from distopt.api.prepare import Prepared, prepare
 from distopt.api.settings import Settings
-from distopt.blocks.selftest import SelfTest
+from distopt.blocks.selftest import Verdict, self_test
 from distopt.cli.text import table
 from distopt.cli.words import read_words
 from distopt.errors import InputError
 from distopt.population.workers import WorkerContext
 from distopt.profiles import Kind
+from distopt.runtime.executor import Executor
 from distopt.runtime.local import LocalExecutor, check_memory, local_context, local_device
 from distopt.runtime.placement import Node, ResourceRequest, host_bytes, plan, show_bytes
 from distopt.runtime.session import open_cluster
@@ -62,9 +64,7 @@ def _without_ray(prepared: Prepared, test: bool) -> dict[str, Any]:
     values = examine([node], {node.id: here}, here["versions"], prepared.job.request)
     tests = []
     if test and not shortages:
-        placements = [local_context(prepared.job.request)]
-        with LocalExecutor(placements, _cargo(prepared), SelfTest, id) as team:  # type: ignore[arg-type]
-            tests = _verdicts(team, placements)
+        tests = _verdicts(LocalExecutor([local_context(prepared.job.request)], _tester(prepared)))
     return values | {
         "cluster": "This machine, without Ray",
         "fits": not shortages,
@@ -74,11 +74,9 @@ def _without_ray(prepared: Prepared, test: bool) -> dict[str, Any]:
 
 
 def _on_cluster(prepared: Prepared, cluster: "Cluster", test: bool) -> dict[str, Any]:
-    from distopt.runtime.executor import RayExecutor
+    from distopt.runtime.ray_executor import RayExecutor
 
-    cluster.uses_gpus(
-        ResourceRequest(device="cuda"), lambda _: None
-    )  # whatever the run wants of them
+    cluster.uses_gpus(ResourceRequest(device="cuda"), lambda _: None)  # this checks them all
     device: Kind = "cuda" if cluster.uses_gpus(prepared.job.request, lambda _: None) else "cpu"
     prepared = prepared.with_sizing(prepared.sizing_for(device))
     nodes, request = cluster.nodes(), prepared.job.request
@@ -94,22 +92,20 @@ def _on_cluster(prepared: Prepared, cluster: "Cluster", test: bool) -> dict[str,
         everywhere = cluster.place(
             ResourceRequest(count, count, device, hide_gpus=True), lenient=True
         )
-        with RayExecutor(cluster, everywhere, _cargo(prepared), SelfTest, id) as team:  # type: ignore[arg-type]
-            tests = _verdicts(team, everywhere.placements)
+        tests = _verdicts(RayExecutor(cluster, everywhere, _tester(prepared)))
     title = "A private local Ray" if cluster.private else f"Ray at {cluster.address}"
     title += ", which may add nodes" if cluster.autoscaling else ""
     return values | {"cluster": title, "tests": tests}
 
 
-def _cargo(prepared: Prepared) -> tuple[Any, int]:
-    return prepared.task, prepared.job.request.population
+def _tester(prepared: Prepared) -> Callable[[WorkerContext], Verdict]:
+    """Each worker is its own verdict, so all devices are tried at once."""
+    return partial(self_test, prepared.task, prepared.job.request.population)
 
 
-def _verdicts(team: Any, placements: Sequence[WorkerContext]) -> list[dict[str, Any]]:
-    return [
-        {"host": process.host, **asdict(team.call_worker(seat.rank, "verdict"))}
-        for seat, process in zip(placements, team.pids.workers, strict=True)
-    ]
+def _verdicts(executor: Executor[Verdict, None]) -> list[dict[str, Any]]:
+    with executor:
+        return [{"host": it.process.host, **it.call(asdict)} for it in executor.workers]
 
 
 def examine(
@@ -155,7 +151,7 @@ def _place(nodes: list[Node], request: ResourceRequest) -> list[dict[str, Any]]:
     agents = math.ceil(request.population / len(chosen.placements))
     rows = []
     for node in nodes:
-        if placements := [seat for seat in chosen.placements if seat.node == node.id]:
+        if placements := [it for it in chosen.placements if it.node == node.id]:
             gpus = chosen.taken(node.id)[1]
             each = host_bytes(request, len(chosen.placements), gpus > 0)
             rows.append(
@@ -166,14 +162,14 @@ def _place(nodes: list[Node], request: ResourceRequest) -> list[dict[str, Any]]:
                     "threads": placements[0].threads,
                     "gpus": gpus,
                     "memory": len(placements) * each + request.node_bytes,
-                    "gpu_memory": max(seat.gpu_bytes for seat in placements),
+                    "gpu_memory": max(it.gpu_bytes for it in placements),
                 }
             )
     return rows
 
 
 def _describe(versions: dict[str, Any], cards: list[devices.GpuInfo]) -> Description:
-    return {"versions": versions, "gpus": [(card.name, card.memory) for card in cards]}
+    return {"versions": versions, "gpus": [(gpu.name, gpu.memory) for gpu in cards]}
 
 
 def _versions() -> dict[str, str | None]:

@@ -17,16 +17,16 @@ class Budget:
     """Signed so that lower is better."""
     patience: int | None = None
 
-    def shares(self, report: Report) -> dict[str, float]:
-        """How much of each limit is spent."""
-        spent = {
+    def spent(self, report: Report) -> dict[str, float]:
+        """The fraction of each limit that is spent."""
+        totals = {
             "generations": report.generation,
             "evaluations": report.evaluations,
             "examples": report.examples,
             "seconds": report.seconds,
         }
         return {
-            name: used / limit for name, used in spent.items() if (limit := getattr(self, name))
+            name: used / limit for name, used in totals.items() if (limit := getattr(self, name))
         }
 
     def judge(self, best: float, idle: int) -> str | None:

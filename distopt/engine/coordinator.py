@@ -1,5 +1,6 @@
-"""The coordinator: it runs an algorithm's generations on a crew, within a budget."""
+"""The coordinator: it runs an algorithm's generations on its workers, within a budget."""
 
+import copy
 import math
 import time
 from collections.abc import Callable
@@ -8,39 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from distopt.algorithms import Algorithm
-from distopt.engine.budget import Anchor, Budget
-from distopt.engine.schedule import LOST_GENERATIONS, Schedule, Standing
+from distopt.engine.budget import Anchor
+from distopt.engine.schedule import LOST_GENERATIONS, BestLoss, Schedule
 from distopt.errors import RunError
 from distopt.population.handle import BudgetSpent, Ledger, Population
 from distopt.population.workers import WorkerGroup
-from distopt.report import Report
+from distopt.report import Report, sign
 
 ANSWER = "answer"
 """The one-row slot from which a population of another size can start."""
 IDLE_GENERATIONS = 1000
 DIVERSITY_EVERY = 7
 DIVERSITY_AGENTS = 8
-_COUNTERS = (
-    "generation",
-    "width",
-    "age",
-    "evaluations",
-    "finite_evaluations",
-    "record",
-    "progress",
-)
-
-
-@dataclass(frozen=True)
-class Search:
-    """What the coordinator is to do."""
-
-    algorithm: Algorithm
-    course: Schedule
-    population: int
-    seed: int
-    budget: Budget
+_COUNTERS = "generation width age evaluations finite_evaluations record progress".split()
+_TOTALS = "generation evaluations examples gradient_steps seconds progress".split()
 
 
 @dataclass
@@ -51,23 +33,20 @@ class StepResult:
     stopped_by: str | None = None
     save: bool = False
     """The next generation may run out of evaluations, so this is the place to resume from."""
-    torn: bool = False
+    partial: bool = False
     """The last generation did, so this is not."""
 
 
 class Coordinator:
-    """It knows losses, ranks, distances and ages. The rows stay with the crew."""
+    """It knows losses, ranks, distances and ages. The rows stay with the workers."""
 
-    def __init__(self, search: Search, crew: WorkerGroup) -> None:
-        self.algorithm, self.course, self.budget = search.algorithm, search.course, search.budget
-        algorithm = search.algorithm
-        self.pop = Population(
-            crew, search.population, search.seed, algorithm.noise, algorithm.mirror
-        )
+    def __init__(self, schedule: Schedule, size: int, seed: int, workers: WorkerGroup) -> None:
+        self.schedule = copy.deepcopy(schedule)  # a job can be run again after a fault
+        self.algorithm, self.budget = self.schedule.algorithm, schedule.budget
+        self.pop = Population(workers, size, seed, self.algorithm.noise, self.algorithm.mirror)
         self.pop.allowance = self.budget.evaluations
-        self.anchor = Anchor()
-        self.last = Report(generation=0, evaluations=0, gradient_steps=0, seconds=0.0, progress=0.0)
-        self.costliest = 3 * search.population  # evaluations in one generation
+        self.anchor, self.last = Anchor(), Report()
+        self.costliest = 3 * size  # evaluations in one generation
         self.lost = self.idle = 0
         self._origin: float | None = None  # the clock's reading when the run's was 0
         self._warned = False
@@ -75,24 +54,24 @@ class Coordinator:
 
     def advance(self, seconds: float) -> StepResult:
         """Run at least one generation unless the run is over, and go on for about `seconds`."""
-        began, stretch = time.monotonic(), StepResult([])
+        began, step = time.monotonic(), StepResult([])
         if self._origin is None:
             self._origin = began - self.last.seconds
         while not (reason := self._stopped_by()):
-            if stretch.reports and time.monotonic() - began >= seconds:
+            if step.reports and time.monotonic() - began >= seconds:
                 break
             room = (self.budget.evaluations or math.inf) - self.pop.evaluations
             if room < 2 * self.costliest and self.pop.generation and not self._warned:
-                stretch.save = self._warned = True
+                step.save = self._warned = True
                 break
-            stretch.torn = not self._generation()
-            stretch.reports.append(self.last)
-        stretch.stopped_by = reason
+            step.partial = not self._generation()
+            step.reports.append(self.last)
+        step.stopped_by = reason
         self.pop.dispatcher.flush()
         for report, sketch in self._sketches:
             report.diversity = float(np.sqrt(sketch().var(0).sum()))
         self._sketches.clear()
-        return stretch
+        return step
 
     def last_report(self) -> Report:
         return self.last
@@ -103,7 +82,7 @@ class Coordinator:
             raise self._all_lost()
         report, began = replace(self.last), time.monotonic()
         self.pop.allowance = None
-        self.course.finish(self.pop, self.algorithm, report, self.budget)
+        self.schedule.finish(self.pop, report)
         self.pop.dispatcher.flush()
         if report.gradient_steps > self.last.gradient_steps:
             report.seconds += time.monotonic() - began
@@ -114,22 +93,21 @@ class Coordinator:
         return self.algorithm.findings(self.pop) if started else {}
 
     def state(self) -> dict[str, Any]:
-        """All that a checkpoint needs from here. The crew is idle afterwards."""
+        """All that a checkpoint needs from here. The workers are idle afterwards."""
         pop = self.pop
         if self.algorithm.home in pop.ledgers:
             pop.keep(ANSWER, self.algorithm.answer(pop))
         pop.dispatcher.flush()
-        totals = ("generation", "evaluations", "examples", "gradient_steps", "seconds", "progress")
         return {
             "size": pop.size,
             "counters": {name: getattr(pop, name) for name in _COUNTERS},
             "algorithm": pop.state,
             "ledgers": {slot: asdict(ledger) for slot, ledger in pop.ledgers.items()},
-            "course": self.course.memory,
-            "standing": asdict(self.course.standing),
+            "course": self.schedule.save(),
+            "standing": asdict(self.schedule.best),
             "budget": asdict(self.budget),
             "anchor": asdict(self.anchor),
-            "totals": {name: getattr(self.last, name) for name in totals},
+            "totals": {name: getattr(self.last, name) for name in _TOTALS},
             "strikes": (self.lost, self.idle, self.costliest),
         }
 
@@ -144,22 +122,22 @@ class Coordinator:
             if same or slot == ANSWER:
                 pop.declare(slot, rows=len(ledger["losses"]))
                 pop.ledgers[slot] = Ledger(**ledger)
-        self.course.restore(state["course"])
-        self.course.standing = Standing(**state["standing"])
+        self.schedule.restore(state["course"])
+        self.schedule.best = BestLoss(**state["standing"])
         self.last, self.anchor = Report(**state["totals"]), Anchor(**state["anchor"])
         self.lost, self.idle, costliest = state["strikes"]
         self.costliest = max(self.costliest, costliest)
         if state["budget"] != asdict(self.budget):
-            self.anchor = Anchor(self.last.progress, self._share())
+            self.anchor = Anchor(self.last.progress, self._spent())
         pop.dispatcher.flush()
         return list(pop.ledgers)
 
     def adjust(self, resized: bool, new_data: bool) -> None:
         """After `restore` and the rows: take in what has changed since the checkpoint."""
         if resized and ANSWER in self.pop.ledgers:
-            self.course.regroup(self.pop, self.pop.borrow(ANSWER, 0))
+            self.schedule.resize(self.pop, self.pop.borrow(ANSWER, 0))
         if new_data:
-            self.course.renew(self.pop)
+            self.schedule.forget_losses(self.pop)
         self.pop.dispatcher.flush()
 
     def _generation(self) -> bool:
@@ -168,27 +146,24 @@ class Coordinator:
         pop.begin(pop.generation + 1)
         pop.progress = self.last.progress
         report = Report(
-            pop.generation, began, self.last.gradient_steps, 0.0, 0.0, self.last.examples
+            pop.generation, began, self.last.gradient_steps, examples=self.last.examples
         )
-        whole = True
+        complete = True
         try:
-            self.course.before(pop, algorithm, report)
+            self.schedule.before(pop, report)
             algorithm.advance(pop)
         except BudgetSpent:
-            whole = False
+            complete = False
         pop.age += 1
         self._describe(report)
         self._watch(report, pop.evaluations - began)
-        if whole:
-            self.course.after(pop, algorithm, report, self.budget)
+        if complete:
+            self.schedule.after(pop, report)
         report.seconds = self._seconds()
-        report.actor_seconds, pop.dispatcher.busy = (
-            pop.dispatcher.busy,
-            [0.0] * len(pop.dispatcher.busy),
-        )
+        report.actor_seconds, pop.dispatcher.busy = pop.dispatcher.busy, [0.0] * pop.dispatcher.size
         self.last = report
-        report.progress = self.anchor.progress_at(self._share())
-        return whole
+        report.progress = self.anchor.progress_at(self._spent())
+        return complete
 
     def _describe(self, report: Report) -> None:
         pop, home = self.pop, self.algorithm.home
@@ -198,7 +173,7 @@ class Coordinator:
         if home not in pop.ledgers:
             return
         losses = pop.standing(home)
-        losses = np.sort(losses[np.isfinite(losses)]) * (-1 if self.course.maximize else 1)
+        losses = np.sort(losses[np.isfinite(losses)]) * sign(self.schedule.maximize)
         if len(losses):
             report.best, report.median, report.worst = losses[[0, len(losses) // 2, -1]].tolist()
         if pop.generation % DIVERSITY_EVERY == 1 and pop.size > 1:
@@ -233,13 +208,10 @@ class Coordinator:
         assert self._origin is not None
         return time.monotonic() - self._origin
 
-    def _shares(self) -> dict[str, float]:
-        return self.budget.shares(self.last)
-
-    def _share(self) -> float:
-        return max(self._shares().values(), default=0.0)
+    def _spent(self) -> float:
+        return max(self.budget.spent(self.last).values(), default=0.0)
 
     def _stopped_by(self) -> str | None:
-        standing = self.course.standing
-        spent = next((name for name, share in self._shares().items() if share >= 1), None)
-        return self.budget.judge(standing.loss, standing.judged - standing.generation) or spent
+        best, spent = self.schedule.best, self.budget.spent(self.last)
+        limit = next((name for name in spent if spent[name] >= 1), None)
+        return self.budget.judge(best.loss, best.judged - best.generation) or limit

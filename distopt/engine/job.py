@@ -1,56 +1,78 @@
 """A run, as the driver is given it."""
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic
 
 from distopt.data import Data
-from distopt.engine.coordinator import Coordinator, Search
-from distopt.engine.samples import Sample
-from distopt.population.shard import Problem, Shard
+from distopt.engine.coordinator import Coordinator
+from distopt.engine.schedule import Schedule
+from distopt.population.shard import ProblemT, Shard
 from distopt.population.workers import WorkerContext, WorkerGroup
 from distopt.report import Report
+from distopt.runtime.executor import Executor, Handle
 from distopt.runtime.placement import ResourceRequest
 
-
-@dataclass(frozen=True)
-class WorkerSpec:
-    """What each agent actor is built from."""
-
-    problem: Callable[[WorkerContext], Problem]
-    seed: int
-    exact: bool
-    algorithm: type
-    """Its moves run in the actors, so its code must reach them."""
-    samples: Mapping[int, Sequence[Sample]] = field(default_factory=dict)
-    """By seat: what it must read as the driver did."""
+Run = Executor[Shard[ProblemT], Coordinator]
+"""The workers and the coordinator of a job."""
 
 
 @dataclass(frozen=True)
-class Job:
-    search: Search
-    problem: Callable[[WorkerContext], Problem]
+class Job(Generic[ProblemT]):
+    schedule: Schedule
+    make_problem: Callable[[WorkerContext], ProblemT]
     request: ResourceRequest
-    """With `actors=0`, the run stays in this process."""
+    seed: int
     exact: bool = False
+    """Whether the run must give the same bits on any number of actors."""
     address: str | None = None
     callbacks: Sequence[Callable[[Report], Any]] = ()
-    fingerprint: str = ""
-    """Of the data, to tell whether a checkpoint's losses still hold."""
     data: Data | None = None
-    """What the problem reads, which must be the same on every host."""
 
     @property
-    def cargo(self) -> WorkerSpec:
-        return WorkerSpec(self.problem, self.search.seed, self.exact, type(self.search.algorithm))
+    def make_worker(self) -> Callable[[WorkerContext], Shard[ProblemT]]:
+        algorithm = type(self.schedule.algorithm)
+        return partial(_make_shard, self.make_problem, self.seed, self.exact, algorithm)
+
+    @property
+    def make_coordinator(self) -> Callable[[WorkerGroup], Coordinator]:
+        return partial(Coordinator, self.schedule, self.request.population, self.seed)
 
 
-def make_shard(cargo: WorkerSpec, seat: WorkerContext) -> Shard:
-    for sample in cargo.samples.get(seat.rank, ()):
-        sample.verify()
-    return Shard(cargo.problem(seat), cargo.seed, cargo.exact)
+def _make_shard(
+    make_problem: Callable[[WorkerContext], ProblemT],
+    seed: int,
+    exact: bool,
+    algorithm: type,  # pickling it sends its code, whose moves the shard will run
+    context: WorkerContext,
+) -> Shard[ProblemT]:
+    return Shard(make_problem(context), seed, exact)
 
 
-def make_coordinator(search: Search, crew: WorkerGroup) -> Coordinator:
-    return Coordinator(copy.deepcopy(search), crew)  # a job can be run again after a fault
+def problem_of(worker: Handle[Shard[ProblemT]]) -> Handle[ProblemT]:
+    """For the driver, whose models and checkpoints do not pass through the coordinator."""
+    return Handle(lambda command: worker.call(Shard.call_problem, command), worker.process)
+
+
+class Hooks(Generic[ProblemT]):
+    """What one kind of run adds to the driver's loop. By default each does nothing."""
+
+    def on_restore(self, run: Run[ProblemT]) -> bool:
+        """A checkpoint has been taken up. Returns whether its losses no longer hold."""
+        return False
+
+    def on_start(self) -> None:
+        """The workers are ready, and the run's record is about to change."""
+
+    def on_progress(self, run: Run[ProblemT]) -> None:
+        """Some generations have ended."""
+
+    def on_checkpoint(self, run: Run[ProblemT], generation: int) -> None:
+        """A checkpoint has been written, or the run has settled on its result."""
+
+    def on_end(self, run: Run[ProblemT]) -> None:
+        """The run is over, after at least one generation."""
+
+    def on_abort(self, run: Run[ProblemT]) -> None:
+        """A generation has failed or was abandoned, and the workers can still be called."""

@@ -1,11 +1,13 @@
 """What happens around an algorithm's generations, which depends on what is searched."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
 
 from distopt.algorithms import Algorithm
 from distopt.engine.budget import Budget
+from distopt.objectives.function import FunctionProblem
 from distopt.population.commands import Borrow
 from distopt.population.handle import CHAMPION, Population
 from distopt.report import Report
@@ -15,8 +17,8 @@ LOST_GENERATIONS = 3
 
 
 @dataclass
-class Standing:
-    """The best loss so far, lower being better, and how long it had stood when last judged."""
+class BestLoss:
+    """The lowest signed loss so far, when it was found, and when it was last challenged."""
 
     loss: float = math.inf
     generation: int = 0
@@ -28,70 +30,69 @@ class Standing:
             self.loss, self.generation = loss, generation
 
 
-class Schedule(Protocol):
-    """It holds scalars only. `memory` is a plain dict, and is all that a checkpoint saves of it."""
+class Schedule(ABC):
+    """The coordinator calls it before and after each generation. It holds scalars only."""
 
-    maximize: bool
-    memory: dict[str, Any]
-    standing: Standing
+    def __init__(self, algorithm: Algorithm, budget: Budget, maximize: bool = False) -> None:
+        self.algorithm, self.budget, self.maximize = algorithm, budget, maximize
+        self.best = BestLoss()
 
-    def before(self, pop: Population, algorithm: Algorithm, report: Report) -> None:
+    @abstractmethod
+    def before(self, pop: Population, report: Report) -> None:
         """Set up a generation, starting the algorithm if it has no rows."""
 
-    def after(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
+    @abstractmethod
+    def after(self, pop: Population, report: Report) -> None:
         """Act on a generation's end, and add to its report."""
 
-    def finish(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
+    @abstractmethod
+    def finish(self, pop: Population, report: Report) -> None:
         """Settle on the result. A run that a signal stops does not."""
 
-    def restore(self, memory: dict[str, Any]) -> None:
-        """Take up a checkpoint's `memory`."""
+    def save(self) -> dict[str, Any]:
+        """What a checkpoint needs beside `best`."""
+        return {}
 
-    def regroup(self, pop: Population, answer: Borrow) -> None:
+    def restore(self, saved: dict[str, Any]) -> None:  # noqa: B027
+        """Take up what `save` gave."""
+
+    def resize(self, pop: Population, answer: Borrow) -> None:
         """Keep what a population of another size had found, and start afresh from it."""
+        raise ValueError("This search keeps the size of its population.")
 
-    def renew(self, pop: Population) -> None:
-        """Forget every loss: the data has changed."""
+    def forget_losses(self, pop: Population) -> None:
+        """The data has changed."""
+        pop.expire()
 
 
-@dataclass
-class FunctionSchedule:
+class FunctionSchedule(Schedule):
     """An objective that never changes: the best point ever scored is the result."""
 
-    width: int
-    maximize: bool = False
-    memory: dict[str, Any] = field(default_factory=dict)
-    standing: Standing = field(default_factory=Standing)
+    def __init__(
+        self, width: int, algorithm: Algorithm, budget: Budget, maximize: bool = False
+    ) -> None:
+        super().__init__(algorithm, budget, maximize)
+        self.width = width
 
-    def before(self, pop: Population, algorithm: Algorithm, report: Report) -> None:
+    def before(self, pop: Population, report: Report) -> None:
         pop.bounded = True
-        pop.step = algorithm.step * algorithm.shrink**pop.progress
+        pop.step = self.algorithm.step * self.algorithm.shrink**pop.progress
         # With no finite loss to go by, a rule would only draw its agents together.
         lost = pop.record == math.inf and pop.generation > LOST_GENERATIONS
         if lost or not pop.ledgers:
             pop.reset(self.width)
             pop.declare(CHAMPION, rows=1)
             pop.record = math.inf
-            algorithm.start(pop)
+            self.algorithm.start(pop)
 
-    def after(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
-        self._note(pop, report)
+    def after(self, pop: Population, report: Report) -> None:
+        record = math.inf if pop.record is None else pop.record
+        if record < self.best.loss:
+            report.validation = {"loss": record}
+        self.best.update(record, report.generation)
 
-    def finish(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
-        self._note(pop, report)
-        if pop.ledgers:
-            pop.tell("keep", row=pop.borrow(CHAMPION, 0), loss=pop.record)
-
-    def restore(self, memory: dict[str, Any]) -> None:
-        self.memory = memory
-
-    def regroup(self, pop: Population, answer: Borrow) -> None:
-        raise ValueError("The population of a function's search keeps its size.")
-
-    def renew(self, pop: Population) -> None:
-        pop.expire()
-
-    def _note(self, pop: Population, report: Report) -> None:
-        if pop.record is not None and pop.record < self.standing.loss:
-            report.validation = {"loss": pop.record}
-        self.standing.update(math.inf if pop.record is None else pop.record, report.generation)
+    def finish(self, pop: Population, report: Report) -> None:
+        self.after(pop, report)
+        if pop.record is not None:
+            champion = pop.borrow(CHAMPION, 0).on_worker()
+            pop.dispatcher.broadcast(FunctionProblem.keep, champion, pop.record)

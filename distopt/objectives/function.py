@@ -53,7 +53,9 @@ class FunctionProblem:
     dtype = torch.float64
     bounded = True
 
-    def __init__(self, function: Callable[[Any], Any], box: Box, one_by_one: bool) -> None:
+    def __init__(
+        self, function: Callable[[Any], Any], box: Box, one_by_one: bool, _: object
+    ) -> None:
         self.caller, self.box, self.one_by_one = Caller(function), box, one_by_one
         self.best: Point | None = None
         """Of those that this actor has scored, until `keep` names the best of all."""
@@ -73,10 +75,6 @@ class FunctionProblem:
 
     def outcome(self) -> Point | None:
         return self.best
-
-    def warning(self) -> str | None:
-        """For the driver to show, since what an actor prints is not seen."""
-        return self.caller.warning
 
     def state(self) -> dict[str, Any]:
         return {"shared": None}

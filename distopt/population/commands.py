@@ -1,12 +1,12 @@
-"""What the coordinator sends to the actors."""
+"""Arguments of commands that stand for values on the workers, which the coordinator never sees."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
+from torch import Tensor
 
-Command = tuple[str, tuple[Any, ...]]
-"""The name of a `Shard` method, and its arguments."""
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -18,31 +18,33 @@ class Borrow:
     each: bool
     """Whether there is a donor for each moved agent. Otherwise all agents see all donors."""
 
+    def on_worker(self) -> Tensor:
+        """Itself, under the type that it has when a command's method receives it."""
+        return cast(Tensor, self)
+
 
 @dataclass(frozen=True)
-class RemoteValue:
-    """A value that one actor has made for others."""
+class RemoteValue(Generic[T]):
+    """A value that one worker has made for others."""
 
     key: int
-    parcel: Any = None
+    ref: Any = None
+
+    def on_worker(self) -> T:
+        """Itself, under the type that it has when a command's method receives it."""
+        return cast(T, self)
 
 
 @dataclass(frozen=True)
-class Held:
-    """The one row of a slot that an actor borrowed last, and which has not changed since."""
+class Cached:
+    """The one row of a slot that a worker borrowed last, and which has not changed since."""
 
     slot: str
 
 
 @dataclass(frozen=True)
 class Delivery:
-    """A borrow as one actor gets it: the keys of the imports that hold the rows it lacks."""
+    """A borrow as one worker gets it: the keys of the imports that hold the rows it lacks."""
 
     borrow: Borrow
     keys: tuple[int, ...]
-
-
-def deal(agents: int, workers: int) -> list[range]:
-    """Each worker's agents: consecutive, and as even as can be. The first is never empty."""
-    edges = [-(-agents * worker // workers) for worker in range(workers + 1)]
-    return [range(edges[worker], edges[worker + 1]) for worker in range(workers)]

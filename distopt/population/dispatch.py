@@ -1,149 +1,200 @@
-"""The coordinator's queue: orders wait until a number is needed, and rows go actor to actor."""
+"""The coordinator's queue: commands wait until a number is needed, and rows go worker to worker."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import numpy as np
 
-from distopt.population.commands import Borrow, Command, Delivery, Held, RemoteValue, deal
-from distopt.population.workers import WorkerGroup
+from distopt.population.commands import Borrow, Cached, Delivery, RemoteValue
+from distopt.population.shard import Shard
+from distopt.population.workers import Command, WorkerGroup, deal
+
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T")
+Problem = TypeVar("Problem")
 
 
-@dataclass
-class Future:
-    """An order's result, there after the next `flush`."""
+class Future(Generic[R]):
+    """A command's result, there after the next `flush`. A tensor arrives as a NumPy array."""
 
-    value: Any = None
+    done = False
+    value: R
 
 
 class Dispatcher:
-    """Keeps each worker's orders in the order in which the algorithm gave them."""
+    """Keeps each worker's commands in the order in which the algorithm gave them."""
 
-    def __init__(self, crew: WorkerGroup, agents: int) -> None:
-        self.crew = crew
-        self.shares = deal(agents, crew.size)
-        self.owners = np.repeat(np.arange(crew.size), [len(share) for share in self.shares])
-        self.busy = [0.0] * crew.size
+    def __init__(self, group: WorkerGroup, agents: int) -> None:
+        self.group, self.size = group, group.size
+        self.agents = deal(agents, group.size)
+        """By rank."""
+        self.owners = np.repeat(np.arange(group.size), [len(own) for own in self.agents])
+        self.busy = [0.0] * group.size
+        """The seconds that each worker has worked."""
         self.keys = count()
-        self._orders: list[list[tuple[Command, Future]]] = [[] for _ in self.shares]
-        self._parcels: list[dict[int, Any]] = [{} for _ in self.shares]
-        self._sent: list[tuple[int, Any, list[Future]]] = []
-        self._held: dict[str, dict[int, int]] = defaultdict(dict)  # slot: worker: donor
+        self._queues: list[list[tuple[Command, Future[Any]]]] = [[] for _ in self.agents]
+        self._refs: list[dict[int, Any]] = [{} for _ in self.agents]
+        self._sent: list[tuple[int, Any, list[Future[Any]]]] = []
+        self._cached: dict[str, dict[int, int]] = defaultdict(dict)  # slot: rank: donor
 
-    def queue(self, worker: int, name: str, *args: Any) -> Future:
-        pending = Future()
-        self._orders[worker].append(((name, args), pending))
-        return pending
+    def queue(
+        self,
+        rank: int,
+        method: Callable[Concatenate[Shard[Any], P], R],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Future[R]:
+        """Queue a call of one worker's shard."""
+        future: Future[R] = Future()
+        self._queues[rank].append((Command(method, args, kwargs), future))
+        return future
+
+    def broadcast(
+        self, method: Callable[Concatenate[Problem, P], None], *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        """Queue a call of every worker's problem."""
+        for rank, command in self._routed(Command(method, args, kwargs), range(self.size)):
+            self.queue(rank, Shard.call_problem, command)
+
+    def call(
+        self, method: Callable[Concatenate[Problem, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """Call the first worker's problem, and wait for the result."""
+        [(rank, command)] = self._routed(Command(method, args, kwargs), range(1))
+        future = self.queue(rank, Shard.call_problem, command)
+        self.flush()
+        return future.value
+
+    def submit(
+        self,
+        method: Callable[Concatenate[Problem, P], tuple[R, T]],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> tuple[Future[R], RemoteValue[T]]:
+        """Like `call`, without waiting. The second part of the result stays with the workers."""
+        [(rank, command)] = self._routed(Command(method, args, kwargs), range(1))
+        key = next(self.keys)
+        future = self.queue(rank, Shard.call_and_lend, command, key)
+        return future, RemoteValue(key, self.send(rank))
 
     def split(self, agents: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """Each worker that has some of the agents, and their places in `agents`."""
         owners = self.owners[agents]
         order = np.argsort(owners, kind="stable")
-        edges = np.searchsorted(owners[order], np.arange(self.crew.size + 1)).tolist()
-        for worker in range(self.crew.size):
-            if edges[worker] < edges[worker + 1]:
-                yield worker, order[edges[worker] : edges[worker + 1]]
+        edges = np.searchsorted(owners[order], np.arange(self.size + 1)).tolist()
+        for rank in range(self.size):
+            if edges[rank] < edges[rank + 1]:
+                yield rank, order[edges[rank] : edges[rank + 1]]
 
-    def send(self, worker: int, lends: bool = True) -> Any:
-        """Start a worker on its queue. Returns the parcel of what it lends."""
-        orders, pendings = zip(*self._orders[worker], strict=True)
-        parcels = list(self._parcels[worker].values())
-        self._orders[worker], self._parcels[worker] = [], {}
-        ticket, parcel = self.crew.send(worker, orders, parcels, lends)
-        self._sent.append((worker, ticket, list(pendings)))
-        return parcel
+    def send(self, rank: int, lends: bool = True) -> Any:
+        """Start a worker on its queue. Returns the ref of what it lends."""
+        commands, futures = zip(*self._queues[rank], strict=True)
+        refs = list(self._refs[rank].values())
+        self._queues[rank], self._refs[rank] = [], {}
+        ticket, ref = self.group.send(rank, commands, refs, lends)
+        self._sent.append((rank, ticket, list(futures)))
+        return ref
 
-    def attach(self, worker: int, loan: RemoteValue) -> RemoteValue:
-        """Make a loan part of the worker's next imports."""
-        self._parcels[worker][loan.key] = loan.parcel
-        return RemoteValue(loan.key)
+    def attach(self, rank: int, value: RemoteValue[T]) -> RemoteValue[T]:
+        """Make a value part of the worker's next imports."""
+        self._refs[rank][value.key] = value.ref
+        return RemoteValue(value.key)
 
     def flush(self) -> None:
         """Send all that is queued, and wait for it."""
-        for worker, orders in enumerate(self._orders):
-            if orders:
-                self.send(worker, lends=False)
+        for rank, queue in enumerate(self._queues):
+            if queue:
+                self.send(rank, lends=False)
         sent, self._sent = self._sent, []
-        replies = self.crew.collect([ticket for _, ticket, _ in sent]) if sent else []
-        for (worker, _, pendings), (results, seconds) in zip(sent, replies, strict=True):
-            self.busy[worker] += seconds
-            for pending, result in zip(pendings, results, strict=True):
-                pending.value = result
+        replies = self.group.collect([ticket for _, ticket, _ in sent]) if sent else []
+        for (rank, _, futures), (results, seconds) in zip(sent, replies, strict=True):
+            self.busy[rank] += seconds
+            for future, result in zip(futures, results, strict=True):
+                future.value, future.done = result, True
 
     def changed(self, slot: str, agents: np.ndarray | None = None) -> None:
         """Note that rows were written, so that copies of them on other workers are stale."""
-        self._held[slot] = {
-            worker: donor
-            for worker, donor in self._held[slot].items()
+        self._cached[slot] = {
+            rank: donor
+            for rank, donor in self._cached[slot].items()
             if agents is not None and donor not in agents
         }
 
     def route(
-        self, arguments: Mapping[str, Any], places: Mapping[int, np.ndarray | None]
-    ) -> dict[int, dict[str, Any]]:
+        self, arguments: Mapping[Any, Any], places: Mapping[int, np.ndarray | None]
+    ) -> dict[int, dict[Any, Any]]:
         """Each worker's own version of some arguments, with the rows that it lacks on their way.
 
         `places` says which entries of a per-agent argument are each worker's.
         """
         routed = {
-            worker: {name: self._share(value, worker, at) for name, value in arguments.items()}
-            for worker, at in places.items()
+            rank: {name: self._part(value, rank, at) for name, value in arguments.items()}
+            for rank, at in places.items()
         }
-        # All lend before any waits for a parcel, so that the lenders work side by side.
-        loans = {worker: self._fetch(worker, shares) for worker, shares in routed.items()}
-        lent: dict[Any, RemoteValue] = {}
-        for wants in loans.values():
+        # All lend before any waits for a ref, so that the lenders work side by side.
+        lacking = {rank: self._fetch(rank, own) for rank, own in routed.items()}
+        lent: dict[Any, RemoteValue[Any]] = {}
+        for wants in lacking.values():
             for owner, wanted in wants.items():
                 if (request := _name(owner, wanted)) not in lent:
                     key = next(self.keys)
-                    self.queue(owner, "lend", key, wanted)
+                    self.queue(owner, Shard.lend, key, wanted)
                     lent[request] = RemoteValue(key, self.send(owner))
-        for worker, shares in routed.items():
+        for rank, own in routed.items():
             keys = defaultdict(list)
-            for owner, wanted in loans[worker].items():
-                loan = self.attach(worker, lent[_name(owner, wanted)])
+            for owner, wanted in lacking[rank].items():
+                imported = self.attach(rank, lent[_name(owner, wanted)])
                 for slot in wanted:
-                    keys[slot].append(loan.key)
-            for name, value in shares.items():
+                    keys[slot].append(imported.key)
+            for name, value in own.items():
                 if isinstance(value, RemoteValue):
-                    shares[name] = self.attach(worker, value)
+                    own[name] = self.attach(rank, value)
                 elif isinstance(value, Borrow):
-                    shares[name] = Delivery(value, tuple(keys[value.slot]))
+                    own[name] = Delivery(value, tuple(keys[value.slot]))
                     if not value.each and len(value.donors) == 1 and keys[value.slot]:
-                        self._held[value.slot][worker] = int(value.donors[0])
+                        self._cached[value.slot][rank] = int(value.donors[0])
         return routed
 
-    def _share(self, value: Any, worker: int, places: np.ndarray | None) -> Any:
+    def _routed(self, command: Command, ranks: range) -> Iterator[tuple[int, Command]]:
+        """Each of these workers' own version of a command."""
+        arguments: dict[Any, Any] = dict(enumerate(command.args))
+        arguments |= command.kwargs
+        for rank, own in self.route(arguments, dict.fromkeys(ranks)).items():
+            args = tuple(own.pop(at) for at in range(len(command.args)))
+            yield rank, Command(command.method, args, own)
+
+    def _part(self, value: Any, rank: int, places: np.ndarray | None) -> Any:
         if isinstance(value, np.ndarray) and places is not None:
             return value[places]
         if isinstance(value, Borrow) and value.each:
             return replace(value, donors=value.donors[places])
         return value
 
-    def _fetch(self, worker: int, shares: dict[str, Any]) -> dict[int, dict[str, np.ndarray]]:
-        """The rows that a worker lacks, by owner and slot. Those that it holds become `Held`."""
-        borrows = {name: value for name, value in shares.items() if isinstance(value, Borrow)}
+    def _fetch(self, rank: int, own: dict[str, Any]) -> dict[int, dict[str, np.ndarray]]:
+        """The rows that a worker lacks, by owner and slot. Those that it holds become `Cached`."""
+        borrows = {name: value for name, value in own.items() if isinstance(value, Borrow)}
         donors = defaultdict(list)
         for name, borrow in borrows.items():
             alone = sum(other.slot == borrow.slot for other in borrows.values()) == 1
-            held = [self._held[borrow.slot].get(worker)]
-            if alone and not borrow.each and borrow.donors.tolist() == held:
-                shares[name] = Held(borrow.slot)
+            cached = [self._cached[borrow.slot].get(rank)]
+            if alone and not borrow.each and borrow.donors.tolist() == cached:
+                own[name] = Cached(borrow.slot)
             else:
                 donors[borrow.slot].append(borrow.donors)
         wants: dict[int, dict[str, np.ndarray]] = defaultdict(dict)
-        if self.crew.size > 1:
+        if self.size > 1:
             for slot, lists in donors.items():
                 unique = np.unique(np.concatenate(lists))
                 for owner, at in self.split(unique):
-                    if owner != worker:
+                    if owner != rank:
                         wants[owner][slot] = unique[at]
         return wants
 
 
 def _name(owner: int, wanted: dict[str, np.ndarray]) -> tuple[Any, ...]:
-    """Equal for equal requests, which then share one parcel."""
+    """Equal for equal requests, which then share one ref."""
     return owner, *((slot, agents.tobytes()) for slot, agents in wanted.items())

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from distopt.errors import RunError
 from distopt.population.commands import Borrow, RemoteValue
-from distopt.population.dispatch import Dispatcher, Future
+from distopt.population.dispatch import Dispatcher
 from distopt.population.rng import NoiseKind, generator
 from distopt.population.rows import RngKey, Rows
+from distopt.population.shard import Shard
 from distopt.population.workers import WorkerGroup
 from distopt.report import Moves
 
@@ -43,7 +44,7 @@ class Population:
     """
 
     def __init__(
-        self, crew: WorkerGroup, size: int, seed: int, noise: NoiseKind, mirror: bool
+        self, workers: WorkerGroup, size: int, seed: int, noise: NoiseKind, mirror: bool
     ) -> None:
         self.size, self.seed, self.width = size, seed, 0
         self.agents = np.arange(size)
@@ -63,7 +64,7 @@ class Population:
         self.record: float | None = None
         """The champion's loss; None where the batch changes and so no record holds."""
         self.ledgers: dict[str, Ledger] = {}
-        self.dispatcher = Dispatcher(crew, size)
+        self.dispatcher = Dispatcher(workers, size)
         self._noise, self._mirror = noise, mirror
         self.begin(0)
 
@@ -75,8 +76,8 @@ class Population:
         for slot in slots:
             self.ledgers[slot] = Ledger(np.full(count, np.inf), np.zeros(count, bool))
             self.dispatcher.changed(slot)
-            for worker in range(self.dispatcher.crew.size):
-                self.dispatcher.queue(worker, "declare", slot, count)
+            for rank in range(self.dispatcher.size):
+                self.dispatcher.queue(rank, Shard.declare, slot, count)
 
     def scatter(self, slot: str, agents: ArrayLike | None = None) -> None:
         """Starting places: anywhere within a function's bounds, or a step from the network.
@@ -110,12 +111,11 @@ class Population:
             each = value.donors if isinstance(value, Borrow) and value.each else value
             if isinstance(each, np.ndarray) and len(each) != len(chosen):
                 raise RunError(f"A move of {len(chosen)} agents got {len(each)} of {name!r}.")
-        key = int(self._keys.integers(1 << 63))
-        dice = RngKey(key, self.step, self._noise, self._mirror)
+        key = RngKey(int(self._keys.integers(1 << 63)), self.step, self._noise, self._mirror)
         places = dict(self.dispatcher.split(chosen))
-        for worker, routed in self.dispatcher.route(arguments, places).items():
-            at = places[worker]
-            self.dispatcher.queue(worker, "move", slots, rule, chosen[at], at, dice, routed)
+        for rank, routed in self.dispatcher.route(arguments, places).items():
+            at = places[rank]
+            self.dispatcher.queue(rank, Shard.move, slots, rule, chosen[at], at, key, routed)
         for slot in slots:
             self.ledgers[slot].fresh[chosen] = False
             self.dispatcher.changed(slot, chosen)
@@ -135,8 +135,8 @@ class Population:
         origins = chosen if donors is None else np.asarray(donors)
         losses, fresh = old.losses[origins], old.fresh[origins]
         if donors is None:
-            for worker, at in self.dispatcher.split(chosen):
-                self.dispatcher.queue(worker, "copy", source, target, chosen[at])
+            for rank, at in self.dispatcher.split(chosen):
+                self.dispatcher.queue(rank, Shard.copy, source, target, chosen[at])
             self.dispatcher.changed(target, chosen)
         else:
             self.move(target, _take, chosen, donor=self.borrow(source, donors))
@@ -158,13 +158,13 @@ class Population:
         column = np.broadcast_to(np.asarray(weights, float), count)
         if into not in self.ledgers:
             self.declare(into, rows=1)
-        shares = dict(dispatcher.split(np.arange(count)))
+        owned = dict(dispatcher.split(np.arange(count)))
         keys = []
-        for worker in list(shares)[1:]:
+        for rank in list(owned)[1:]:
             keys.append(next(dispatcher.keys))
-            dispatcher.queue(worker, "lend_sums", keys[-1], slot, column[shares[worker]])
-            dispatcher.attach(0, RemoteValue(keys[-1], dispatcher.send(worker)))
-        dispatcher.queue(0, "mix", into, slot, column[shares[0]], count, keys)
+            dispatcher.queue(rank, Shard.lend_sums, keys[-1], slot, column[owned[rank]])
+            dispatcher.attach(0, RemoteValue(keys[-1], dispatcher.send(rank)))
+        dispatcher.queue(0, Shard.mix, into, slot, column[owned[0]], count, keys)
         self.ledgers[into].fresh[0] = False
         dispatcher.changed(into)
         return self.borrow(into, 0)
@@ -220,11 +220,17 @@ class Population:
         """Count intensifying moves for the logs: a mask of those that improved."""
         _count(self.intensification, improved)
 
-    def log(self, **figures: float) -> None:
-        """Add figures of the algorithm's own to this generation's report."""
-        self.extra |= {name: float(value) for name, value in figures.items()}
+    def log(self, **metrics: float) -> None:
+        """Add metrics of the algorithm's own to this generation's report."""
+        self.extra |= {name: float(value) for name, value in metrics.items()}
 
-    # For the runtime.
+    def refiners(self, rivals: Sequence[str]) -> list[dict[str, Any]]:
+        """On a network: the optimisers that `Rows.train` chooses from."""
+        found = self.dispatcher.queue(0, Shard.refiners, rivals)
+        self.dispatcher.flush()
+        return found.value
+
+    # For the coordinator and its schedule.
 
     def begin(self, generation: int) -> None:
         self.generation = generation
@@ -238,8 +244,8 @@ class Population:
     def reset(self, width: int) -> None:
         """Drop every slot, and take rows of a new width."""
         self.width, self.age, self.ledgers = width, 0, {}
-        for worker, agents in enumerate(self.dispatcher.shares):
-            self.dispatcher.queue(worker, "reset", agents, width)
+        for rank, agents in enumerate(self.dispatcher.agents):
+            self.dispatcher.queue(rank, Shard.reset, agents, width)
 
     def expire(self) -> None:
         """Forget that any loss is fresh: the objective has changed."""
@@ -257,34 +263,16 @@ class Population:
         for slot in [s for s, ledger in self.ledgers.items() if ledger.scored or s == origin.slot]:
             self.move(slot, _shift, name=slot, origin=self.borrow("origin", 0))
 
-    def tell(self, method: str, **arguments: Any) -> None:
-        """Queue a call of the problem's method on every actor."""
-        everyone = dict.fromkeys(range(self.dispatcher.crew.size))
-        for worker, routed in self.dispatcher.route(arguments, everyone).items():
-            self.dispatcher.queue(worker, "call", method, routed, None)
-
-    def ask(self, method: str, **arguments: Any) -> Any:
-        """Call the problem's method on the first actor, and wait for the result."""
-        routed = self.dispatcher.route(arguments, {0: None})[0]
-        pending = self.dispatcher.queue(0, "call", method, routed, None)
-        self.dispatcher.flush()
-        return pending.value
-
-    def commission(self, method: str, **arguments: Any) -> tuple[Future, RemoteValue]:
-        """Like `ask`, without waiting, for a method that returns a reply and a value for `tell`."""
-        routed = self.dispatcher.route(arguments, {0: None})[0]
-        key = next(self.dispatcher.keys)
-        pending = self.dispatcher.queue(0, "call", method, routed, key)
-        return pending, RemoteValue(key, self.dispatcher.send(0))
-
     def sketch_later(self, slot: str, agents: ArrayLike | None) -> Callable[[], np.ndarray]:
         """Queue `sketch`. The returned function gives it, at no cost after any trip."""
         chosen, scale = self._choose(agents, slot), self.width**-0.5
         places = dict(self.dispatcher.split(chosen))
-        parts = [self.dispatcher.queue(w, "sketch", slot, chosen[at]) for w, at in places.items()]
+        parts = [
+            self.dispatcher.queue(w, Shard.sketch, slot, chosen[at]) for w, at in places.items()
+        ]
 
         def read() -> np.ndarray:
-            if any(part.value is None for part in parts):
+            if any(not part.done for part in parts):
                 self.dispatcher.flush()
             points = np.concatenate([part.value for part in parts], dtype=float)
             return np.nan_to_num(points[np.argsort(np.concatenate(list(places.values())))]) * scale
@@ -297,13 +285,14 @@ class Population:
             self.ledgers[slot].scored = True
             if self.bounded:
                 self.dispatcher.changed(slot)  # scoring clips it
-            for worker, at in self.dispatcher.split(agents):
-                parts.setdefault(worker, []).append((slot, agents[at]))
-        replies = {w: self.dispatcher.queue(w, "score", part) for w, part in parts.items()}
+            for rank, at in self.dispatcher.split(agents):
+                parts.setdefault(rank, []).append((slot, agents[at]))
+        replies = {w: self.dispatcher.queue(w, Shard.score, part) for w, part in parts.items()}
         self.dispatcher.flush()
-        for worker, part in parts.items():
-            finite = np.isfinite(replies[worker].value)
-            losses = np.where(finite, replies[worker].value, np.inf)
+        for rank, part in parts.items():
+            losses = np.asarray(replies[rank].value)
+            finite = np.isfinite(losses)
+            losses = np.where(finite, losses, np.inf)
             self.evaluations += len(losses)
             self.finite_evaluations += int(finite.sum())
             for slot, agents in part:

@@ -1,9 +1,9 @@
 """What a move function sees: some agents' rows, and their random draws."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -16,10 +16,25 @@ from distopt.population.rng import NoiseKind, NoiseTable
 class RngKey:
     """The randomness of one move."""
 
-    key: int
+    seed: int
     step: float
     noise: NoiseKind
     mirror: bool
+
+
+class AgentTraining(Protocol):
+    """Gradient steps for agents: `distopt.training.agents.AgentTrainer`."""
+
+    def refiners(self, rivals: Sequence[str]) -> list[dict[str, Any]]: ...
+
+    def train(self, keys: Sequence[tuple[int, int]], *args: Any, **kwargs: Any) -> Any: ...
+
+
+@runtime_checkable
+class Trainable(Protocol):
+    """A problem whose agents can take gradient steps."""
+
+    def agent_trainer(self) -> AgentTraining: ...
 
 
 class Rows:
@@ -31,14 +46,14 @@ class Rows:
     def __init__(
         self,
         read: Callable[[str], Tensor],
-        tables: NoiseTable,
-        dice: RngKey,
+        table: NoiseTable,
+        key: RngKey,
         places: np.ndarray,
         width: int,
-        problem: Any,
+        trainer: Callable[[], AgentTraining],
     ) -> None:
-        self._problem = problem
-        self._read, self._tables, self._dice = read, tables, dice
+        self._trainer = trainer
+        self._read, self._table, self._key = read, table, key
         self._places = places  # each agent's place in the move's list of agents
         self._draws = 0
         self.width = width
@@ -53,7 +68,7 @@ class Rows:
 
     def columns(self) -> Tensor:
         """The numbers 0 to d - 1, for rules that pick genes by position."""
-        return torch.arange(self.width, device=self._tables.device)
+        return torch.arange(self.width, device=self._table.device)
 
     def uniform(self) -> Tensor:
         """A fresh draw from [0, 1) for each weight of each agent."""
@@ -64,21 +79,21 @@ class Rows:
 
         With `mirror`, the move's first and second agent get opposite steps, and so on.
         """
-        dice, kind = self._dice, kind or self._dice.noise
-        ids = self._places // 2 if dice.mirror else self._places
+        key, kind = self._key, kind or self._key.noise
+        ids = self._places // 2 if key.mirror else self._places
         if kind == "uniform":
             steps = self._draw("flat", ids).sub_(0.5).mul_(math.sqrt(12))
         else:
             steps = self._draw(kind, ids)
-        sizes = np.where(dice.mirror & (self._places % 2 == 1), -dice.step, dice.step)
+        sizes = np.where(key.mirror & (self._places % 2 == 1), -key.step, key.step)
         return steps.mul_(torch.from_numpy(sizes[:, None]).to(steps, non_blocking=True))
 
     def train(self, *rows: Tensor, **settings: Any) -> Any:
         """On a network, gradient steps for each agent. `AgentTrainer.train` has the arguments."""
         self._draws += 1
-        keys = [(self._dice.key + self._draws, int(place)) for place in self._places]
-        return self._problem.practice.train(keys, *rows, **settings)
+        keys = [(self._key.seed + self._draws, int(place)) for place in self._places]
+        return self._trainer().train(keys, *rows, **settings)
 
     def _draw(self, kind: str, ids: np.ndarray) -> Tensor:
         self._draws += 1
-        return self._tables.draw(kind, self._dice.key + self._draws, ids, self.width)
+        return self._table.draw(kind, self._key.seed + self._draws, ids, self.width)

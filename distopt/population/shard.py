@@ -1,9 +1,9 @@
-"""One actor's share of the population: its agents' rows, moved and scored where they live."""
+"""One worker's part of the population: its agents' rows, moved and scored where they live."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -12,10 +12,10 @@ from torch import Tensor
 from distopt.devices import download, upload
 from distopt.errors import RunError
 from distopt.population import sums
-from distopt.population.commands import Command, Delivery, Held, RemoteValue
+from distopt.population.commands import Cached, Delivery, RemoteValue
 from distopt.population.rng import NoiseTable
-from distopt.population.rows import RngKey, Rows
-from distopt.population.workers import Exports
+from distopt.population.rows import AgentTraining, RngKey, Rows, Trainable
+from distopt.population.workers import Command, Exports
 from distopt.profiles import profile_of
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ SKETCH = 128
 
 
 class Problem(Protocol):
-    """What is scored. Its other methods are there for `Population.tell` and `Population.ask`."""
+    """What is scored. Its schedule calls its other methods, through the `Dispatcher`."""
 
     device: torch.device
     dtype: torch.dtype
@@ -35,31 +35,39 @@ class Problem(Protocol):
     def score(self, rows: Tensor) -> Tensor:
         """The losses `[n]` of `[n, d]` rows. Lower is better."""
 
+    def state(self) -> dict[str, Any]:
+        """For a checkpoint, from the first worker. Only the key `shared` is restored to others."""
 
-class Shard:
-    """The worker that lives in an agent actor.
+    def restore(self, state: dict[str, Any]) -> None: ...
+
+
+ProblemT = TypeVar("ProblemT", bound=Problem)
+
+
+class Shard(Generic[ProblemT]):
+    """The worker that lives in an agent actor. Each verb of a `Population` ends in a method here.
 
     With `exact`, agents are handled one at a time, so that no rounding depends on their company.
     """
 
-    def __init__(self, problem: Problem, seed: int, exact: bool) -> None:
+    def __init__(self, problem: ProblemT, seed: int, exact: bool) -> None:
         self.problem, self.exact = problem, exact
-        self.tables = NoiseTable(seed, problem.device, problem.dtype)
+        self.noise = NoiseTable(seed, problem.device, problem.dtype)
         self.tile = profile_of(problem.device).row_tile
         self.agents, self.width = range(0), 0
         self.slots: dict[str, Tensor] = {}
-        self.held: dict[str, Tensor] = {}
-        self.imports: Mapping[Any, Any] = {}
-        self.exports: Exports = {}
+        self.cached: dict[str, Tensor] = {}
+        self.imports: Exports = {}
+        self.exports: dict[int, Any] = {}
 
     def run(
-        self, orders: Sequence[Command], imports: Mapping[Any, Any]
+        self, commands: Sequence[Command], imports: Exports
     ) -> tuple[tuple[list[Any], float], Exports]:
-        """Replies with each order's result, and the seconds that all of them took."""
+        """The commands' results with the seconds that they took, and what they lend."""
         began = time.perf_counter()
         self.imports, self.exports = imports, {}
         with torch.no_grad():
-            results = [getattr(self, name)(*args) for name, args in orders]
+            results = [command(self) for command in commands]
             results = download(results)  # last, so that the device is waited for once
         exports, self.imports, self.exports = self.exports, {}, {}
         return (results, time.perf_counter() - began), exports
@@ -67,7 +75,7 @@ class Shard:
     def reset(self, agents: range, width: int) -> None:
         self.agents, self.width = agents, width
         self.slots.clear()
-        self.held.clear()
+        self.cached.clear()
 
     def declare(self, slot: str, count: int) -> None:
         """Make a slot of zeros for the first `count` agents of the population."""
@@ -81,7 +89,7 @@ class Shard:
         rule: Callable[..., Any],
         agents: np.ndarray,
         places: np.ndarray,
-        dice: RngKey,
+        key: RngKey,
         arguments: dict[str, Any],
     ) -> None:
         sources = {name: self._source(value, slots) for name, value in arguments.items()}
@@ -89,7 +97,7 @@ class Shard:
         def move_tile(tile: slice) -> None:
             index = self._index(agents[tile])
             read = cache(partial(self._read, index=index))
-            rows = Rows(read, self.tables, dice, places[tile], self.width, self.problem)
+            rows = Rows(read, self.noise, key, places[tile], self.width, self._trainer)
             moved = rule(rows, **{name: source(tile) for name, source in sources.items()})
             if len(slots) > 1:  # one result may be a view of another's slot
                 moved = [new if new._base is None else new.clone() for new in moved]
@@ -131,7 +139,7 @@ class Shard:
 
         if self.width <= SKETCH:
             return places(agents).clone()
-        signs = self.tables.draw("gaussian", 0, np.zeros(1), self.width).sign_()
+        signs = self.noise.draw("gaussian", 0, np.zeros(1), self.width).sign_()
 
         def sketch_tile(tile: slice) -> Tensor:
             signed = places(agents[tile]) * signs
@@ -155,13 +163,26 @@ class Shard:
             parts |= {span: self._tensor(row) for span, row in self.imports[key].items()}
         self.slots[into][0] = sums.join(parts, count)
 
-    def call(self, method: str, arguments: dict[str, Any], key: int | None) -> Any:
-        """Call a method of the problem. With a `key` it returns (reply, value to lend)."""
-        values = {name: self._whole(value) for name, value in arguments.items()}
-        result = getattr(self.problem, method)(**values)
-        if key is not None:
-            result, self.exports[key] = result
-        return result
+    def call_problem(self, command: Command) -> Any:
+        args = tuple(map(self._whole, command.args))
+        kwargs = {name: self._whole(value) for name, value in command.kwargs.items()}
+        with torch.no_grad():
+            return command.method(self.problem, *args, **kwargs)
+
+    def call_and_lend(self, command: Command, key: int) -> Any:
+        reply, self.exports[key] = self.call_problem(command)
+        return reply
+
+    def refiners(self, rivals: Sequence[str]) -> list[dict[str, Any]]:
+        return self._trainer().refiners(rivals)
+
+    def problem_state(self) -> dict[str, Any]:
+        with torch.no_grad():
+            return self.problem.state()
+
+    def restore_problem(self, state: dict[str, Any]) -> None:
+        with torch.no_grad():
+            self.problem.restore(state)
 
     def dump(self, slot: str, agents: np.ndarray) -> np.ndarray:
         """A copy of some rows, in host memory."""
@@ -170,10 +191,10 @@ class Shard:
     def load(self, slot: str, agents: np.ndarray, rows: np.ndarray) -> None:
         self.slots[slot][self._index(agents)] = self._tensor(rows)
 
-    def call_problem(self, method: str, *args: Any) -> Any:
-        """For the driver, whose checkpoints and models do not pass through the coordinator."""
-        with torch.no_grad():
-            return getattr(self.problem, method)(*args)
+    def _trainer(self) -> AgentTraining:
+        if not isinstance(self.problem, Trainable):
+            raise RunError("Only the agents of a network can train by gradient.")
+        return self.problem.agent_trainer()
 
     def _source(self, value: Any, written: tuple[str, ...]) -> Callable[[slice], Any]:
         """A move's argument, as a function of the tile."""
@@ -193,12 +214,12 @@ class Shard:
     def _whole(self, value: Any) -> Any:
         if isinstance(value, RemoteValue):
             return self.imports[value.key]
-        if isinstance(value, Held):
-            return self.held[value.slot]
+        if isinstance(value, Cached):
+            return self.cached[value.slot]
         if isinstance(value, Delivery):
             rows = self._gather(value, value.borrow.donors)
             if len(rows) == 1 and value.keys:
-                self.held[value.borrow.slot] = rows
+                self.cached[value.borrow.slot] = rows
             return rows
         return value
 

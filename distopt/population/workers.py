@@ -1,43 +1,54 @@
-"""How a coordinator reaches its workers, and the crew that needs no Ray."""
+"""The protocol between a coordinator and its workers, and the group of workers without Ray."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-Exports = dict[Any, Any]
+Exports = Mapping[int, Any]
 """What a worker lends to other workers: NumPy arrays, or small trees of them, by key."""
+
+
+class Command(NamedTuple):
+    """A method with its arguments, to be called where the object lives."""
+
+    method: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self, target: Any) -> Any:
+        return self.method(target, *self.args, **self.kwargs)
 
 
 @dataclass(frozen=True)
 class WorkerContext:
-    """A worker's place in its crew, and the hardware that is its own."""
+    """A worker's place in its group, and the hardware that is its own."""
 
     rank: int = 0
     device: str = "cpu"
     threads: int = 1
     host_threads: int = 1
-    """The threads of all the crew's workers on this host together."""
+    """The threads of all the group's workers on this host together."""
 
 
 class Worker(Protocol):
     """What lives in an agent actor."""
 
-    def run(self, orders: Sequence[Any], imports: Mapping[Any, Any]) -> tuple[Any, Exports]:
-        """Carry out the orders. Returns a reply for the coordinator, and what it lends."""
+    def run(self, commands: Sequence[Command], imports: Exports) -> tuple[Any, Exports]:
+        """Carry out the commands. Returns a reply for the coordinator, and what it lends."""
 
 
 class WorkerGroup(Protocol):
-    """The workers of one run. Each carries out its orders in the order they were sent."""
+    """The workers of one run. Each carries out its commands in the order they were sent."""
 
     size: int
 
     def send(
-        self, worker: int, orders: Sequence[Any], parcels: Sequence[Any], lends: bool
+        self, rank: int, commands: Sequence[Command], refs: Sequence[Any], lends: bool
     ) -> tuple[Any, Any]:
-        """Start `Worker.run` without waiting. Returns a ticket for the reply, and a parcel.
+        """Start `Worker.run` without waiting. Returns a ticket for the reply, and a ref.
 
-        A parcel stands for the call's exports (None unless `lends`). Passed to a later `send`,
-        it becomes part of that call's imports and travels from worker to worker.
+        The ref stands for the call's exports (None unless `lends`). Passed to a later `send`, it
+        becomes part of that call's imports, which travel from worker to worker.
         """
 
     def collect(self, tickets: Sequence[Any]) -> list[Any]:
@@ -52,10 +63,16 @@ class LocalWorkerGroup:
         self.size = len(workers)
 
     def send(
-        self, worker: int, orders: Sequence[Any], parcels: Sequence[Any], lends: bool
+        self, rank: int, commands: Sequence[Command], refs: Sequence[Any], lends: bool
     ) -> tuple[Any, Any]:
-        imports = {key: value for parcel in parcels for key, value in parcel.items()}
-        return self.workers[worker].run(orders, imports)
+        imports = {key: value for exports in refs for key, value in exports.items()}
+        return self.workers[rank].run(commands, imports)
 
     def collect(self, tickets: Sequence[Any]) -> list[Any]:
         return list(tickets)
+
+
+def deal(agents: int, workers: int) -> list[range]:
+    """Each worker's agents: consecutive, and as even as can be. The first is never empty."""
+    edges = [-(-agents * rank // workers) for rank in range(workers + 1)]
+    return [range(edges[rank], edges[rank + 1]) for rank in range(workers)]

@@ -1,33 +1,49 @@
-"""The part of an actor that must run before its host has distopt's code.
+"""The Ray actors. Each holds one object, and carries out commands on it.
 
-Ray sends this module by value, so at the top it imports only Ray and the standard library.
+A host need not have distopt: Ray sends this module by value, and `boot` brings the rest of the
+code. So at the top it imports only Ray and the standard library. Errors travel as values, which
+Ray neither wraps nor prints, and any error that Ray does raise is a fault of the cluster.
 """
 
-import importlib
+import gc
 import importlib.abc
 import importlib.util
 import os
+import pickle
 import socket
 import sys
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
+from ray.actor import ActorProxy
+
+if TYPE_CHECKING:
+    from distopt.devices import GpuInfo
+    from distopt.runtime.messages import RayWorkerGroup
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
+Packed = tuple[bytes, list[Any]]
+"""A pickle, and the memory of its arrays."""
 Sources = dict[str, tuple[str, bytes]]
 """By module name: its path at the driver, and its text. A package's path ends in __init__.py."""
 
 
-class Shipped(importlib.abc.SourceLoader):
+class SourceImporter(importlib.abc.SourceLoader):
     """Imports the driver's modules from memory, ahead of any that the host has."""
 
     def __init__(self) -> None:
         self.paths: dict[str, str] = {}
         self.texts: dict[str, bytes] = {}
+
+    def add(self, sources: Sources) -> None:
+        for name, (path, text) in sources.items():
+            self.paths[name], self.texts[path] = path, text
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if (path := self.paths.get(name)) is None:
@@ -43,63 +59,163 @@ class Shipped(importlib.abc.SourceLoader):
         return self.texts[path] if path in self.texts else Path(path).read_bytes()
 
 
-class Shell:
-    """The Ray actor of a worker or a coordinator. Once booted, it passes calls to a `Member`."""
+class Actor:
+    """What both kinds of actor do. A method that returns bytes gives a reply for `decode`."""
 
     def __init__(self) -> None:
-        self.shipped = Shipped()
-        sys.meta_path.insert(0, self.shipped)
-        self.member: Any = None
+        self._importer = SourceImporter()
+        sys.meta_path.insert(0, self._importer)
+        self._object: Any = None
+        self._gpu_event: Any = None
+        self._cpu_seconds = 0.0
 
-    @ray.method(concurrency_group="pulse")
+    @ray.method(concurrency_group="heartbeat")
     def pulse(self) -> float:
-        """The CPU seconds used so far. Has its own thread, so it answers during a long call."""
-        return self.member.seconds_used() if self.member else time.process_time()
+        """The CPU seconds used so far. Has its own thread, so it answers during a long call.
 
+        They stand still while a GPU does, though waiting for one keeps a core busy.
+        """
+        with suppress(RuntimeError):  # a failed GPU is reported by the call that meets it
+            if (event := self._gpu_event) is not None:
+                if not event.query():
+                    return self._cpu_seconds
+                event.record()
+        self._cpu_seconds = time.process_time()
+        return self._cpu_seconds
+
+    @ray.method
     def locate(self) -> tuple[str, int, list[Any]]:
+        """Its host, its process and its GPUs."""
         return socket.gethostname(), os.getpid(), ray.get_gpu_ids()
 
-    def learn(self, sources: Sources) -> None:
-        for name, (path, text) in sources.items():
-            self.shipped.paths[name] = path
-            self.shipped.texts[path] = text
+    @ray.method
+    def add_sources(self, sources: Sources) -> None:
+        self._importer.add(sources)
 
-    def check_gpu(self, sources: Sources) -> Any:
-        self.learn(sources)
-        return importlib.import_module("distopt.devices").check_gpu()
-
+    @ray.method
     def boot(
-        self, sources: Sources, variables: dict[str, str], paths: list[str], folder: str | None
+        self, sources: Sources, variables: dict[str, str | None], paths: list[str], folder: str
     ) -> None:
-        os.environ.update(variables)
+        """Take on the driver's code and surroundings. A variable that is None is removed."""
+        for name, value in variables.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
         sys.path.extend(path for path in paths if path not in sys.path)
-        if folder:
-            os.chdir(folder)
-        self.learn(sources)
-        self.member = importlib.import_module("distopt.runtime.serving").Member()
+        os.chdir(folder)
+        self._importer.add(sources)
+        from distopt.runtime import output
 
-    def load(self, packed: tuple[bytes, list[Any]]) -> bytes:
-        return self.member.load(*packed)
+        output.capture()
 
-    def seat(self, seat: bytes) -> bytes:
-        return self.member.seat(seat)
-
-    def lead(self, workers: list[Any], spread: bool) -> bytes:
-        return self.member.lead(workers, spread)
-
+    @ray.method
     def call(self, message: bytes) -> bytes:
-        return self.member.call(message)
+        """Carry out a pickled `Command` from the driver."""
+        from distopt.runtime.messages import answer
 
-    def run(self, message: bytes, *parcels: Any) -> bytes:
-        return self.member.run(message, parcels)[0]
+        return answer(lambda: self._carry_out(pickle.loads(message)))
+
+    @ray.method
+    def clear(self) -> None:
+        """Drop the object, to wait for another run."""
+        self._object = None
+        gc.collect()
+
+    def _carry_out(self, command: Any) -> Any:
+        return command(self._object)
+
+
+class AgentActor(Actor):
+    """Holds a worker: some agents with their replica, or whatever runs a search's trials."""
+
+    @ray.method
+    def check_gpu(self, sources: Sources) -> "GpuInfo":
+        self._importer.add(sources)
+        from distopt.devices import check_gpu
+
+        return check_gpu()
+
+    @ray.method
+    def start(self, factory: Packed, pickled_context: bytes) -> bytes:
+        """Make the worker, from its `WorkerContext`."""
+        import torch
+
+        from distopt import devices
+        from distopt.runtime.heap import keep_freed_memory
+        from distopt.runtime.messages import answer
+
+        def work() -> None:
+            context = pickle.loads(pickled_context)
+            torch.set_num_threads(context.threads)
+            keep_freed_memory()
+            self._object = pickle.loads(factory[0], buffers=factory[1])(context)
+            # A trial forks from its actor, which must then leave CUDA unstarted.
+            if context.device == "cuda" and devices.gpu().is_initialized():
+                self._gpu_event = devices.gpu().Event()
+
+        self._batches_done = 0
+        self._failure: bytes | None = None
+        return answer(work)
+
+    def run(self, message: bytes, *imports: Any) -> bytes:
+        """Carry out a batch of commands from the coordinator."""
+        return self._run_batch(message, imports)[0]
 
     @ray.method(num_returns=2)
-    def lend(self, message: bytes, *parcels: Any) -> tuple[bytes, Any]:
-        return self.member.run(message, parcels)
+    def run_and_lend(self, message: bytes, *imports: Any) -> tuple[bytes, Any]:
+        """The same, with the exports as a second result, which goes straight to the borrowers."""
+        return self._run_batch(message, imports)
+
+    def _run_batch(self, message: bytes, imports: Sequence[Any]) -> tuple[bytes, Any]:
+        """A failure stands for the reply and the exports, of this batch and of all later ones."""
+        from distopt.runtime import faults, messages, output
+
+        if self._failure:
+            return self._failure, self._failure
+        try:
+            number, commands, by_reference = pickle.loads(message)
+            if number != self._batches_done:  # Ray skips a call whose argument is lost.
+                raise faults.WorkerLostError("A row was lost on its way to an actor.")
+            self._batches_done += 1
+            reply, exports = self._object.run(commands, messages.join_imports(imports))
+            exports = messages.by_reference(exports) if by_reference else exports
+            return messages.encode(reply, None, output.take()), exports
+        except (Exception, SystemExit) as error:
+            self._failure = messages.encode(None, messages.portable(error), [])
+            return messages.failure(error), self._failure
 
 
-def start_actor(where: Any, cpus: float = 0, gpus: float = 0) -> Any:
-    return _Actor.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=where).remote()
+class CoordinatorActor(Actor):
+    """Holds the coordinator, which sends commands to the agent actors."""
+
+    @ray.method
+    def start(self, factory: Packed, agents: list[ActorProxy[AgentActor]], spread: bool) -> bytes:
+        """Make the coordinator, from its `WorkerGroup`. That is `spread` if it spans hosts."""
+        from distopt.runtime import messages
+
+        def work() -> None:
+            self._workers: RayWorkerGroup = messages.RayWorkerGroup(agents, spread)
+            self._object = pickle.loads(factory[0], buffers=factory[1])(self._workers)
+
+        return messages.answer(work)
+
+    def _carry_out(self, command: Any) -> Any:
+        value = command(self._object)
+        self._workers.drain()
+        return value
 
 
-_Actor: Any = ray.remote(concurrency_groups={"pulse": 1}, enable_task_events=False)(Shell)  # type: ignore[call-overload]
+A = TypeVar("A", bound=Actor)
+_REMOTE: dict[type, Any] = {
+    kind: ray.remote(**_OPTIONS)(kind) for kind in (AgentActor, CoordinatorActor)
+}
+
+
+def start_actor(
+    where: Any,
+    cpus: float = 0,
+    gpus: float = 0,
+    kind: type[A] = AgentActor,  # type: ignore[assignment]
+) -> ActorProxy[A]:
+    """`where` is a scheduling strategy."""
+    options = {"num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": where}
+    return _REMOTE[kind].options(**options).remote()

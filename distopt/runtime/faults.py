@@ -1,4 +1,4 @@
-"""What can go wrong in a team, in the terms that the driver acts on."""
+"""What can go wrong on actors, in the terms that the driver acts on."""
 
 import traceback
 from pathlib import Path
@@ -7,7 +7,7 @@ from distopt.errors import DistoptError, RunError
 
 
 class WorkerLostError(RunError):
-    """An actor, host or object is gone or hung. A new team can go on from a checkpoint."""
+    """An actor, host or object is gone or hung. New actors can go on from a checkpoint."""
 
 
 class GpuLostError(WorkerLostError):
@@ -17,7 +17,7 @@ class GpuLostError(WorkerLostError):
 
 
 class ResourcesTakenError(WorkerLostError):
-    """Another job has taken what a plan had found free. No actor has started."""
+    """Another job has taken what was free at placement. No actor has started."""
 
 
 def explain(error: BaseException) -> DistoptError:

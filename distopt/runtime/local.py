@@ -1,77 +1,54 @@
-"""The team of `actors=0`: the same workers and coordinator, in this process and without Ray."""
+"""`actors=0`: the same workers and coordinator, in this process and without Ray."""
 
 import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Self
+from functools import partial
+from typing import Any
 
 import torch
 
 from distopt import devices
 from distopt.errors import DistoptError, InputError
-from distopt.population.workers import LocalWorkerGroup, Worker, WorkerContext, WorkerGroup
+from distopt.population.workers import Command, LocalWorkerGroup, WorkerContext, WorkerGroup
 from distopt.profiles import Kind
+from distopt.runtime.executor import C, Executor, Handle, Process, W
 from distopt.runtime.faults import explain
 from distopt.runtime.placement import ResourceRequest, show_bytes
 
 
-class Process(NamedTuple):
-    """Where a member of a team runs."""
-
-    host: str
-    pid: int
-
-
-class Pids(NamedTuple):
-    """The processes of a team."""
-
-    workers: list[Process]
-    coordinator: Process
-
-
-class LocalExecutor:
-    """Has the methods of `RayExecutor`. Torch uses the first seat's threads until it is closed."""
+class LocalExecutor(Executor[W, C]):
+    """Torch uses the first context's threads until it is closed."""
 
     def __init__(
         self,
-        placements: Sequence[WorkerContext],
-        cargo: Any,
-        make_worker: Callable[[Any, WorkerContext], Worker],
-        make_coordinator: Callable[[WorkerGroup], Any],
+        contexts: Sequence[WorkerContext],
+        make_worker: Callable[[WorkerContext], W],
+        make_coordinator: Callable[[WorkerGroup], C] | None = None,
     ) -> None:
-        here = Process(socket.gethostname(), os.getpid())
-        self.pids = Pids([here] * len(placements), here)
         self._threads = torch.get_num_threads()
-        torch.set_num_threads(placements[0].threads)
+        self.objects: list[Any] = []  # the workers, then the coordinator
+        torch.set_num_threads(contexts[0].threads)
         try:
             with _explained():
-                self._workers = [make_worker(cargo, seat) for seat in placements]
-                self._coordinator = make_coordinator(LocalWorkerGroup(self._workers))
+                self.objects += map(make_worker, contexts)
+                if make_coordinator:
+                    self.objects.append(make_coordinator(LocalWorkerGroup(list(self.objects))))
         except BaseException:
             self.close()
             raise
-
-    def call(self, method: str, *args: Any) -> Any:
-        """Call a method of the coordinator."""
-        with _explained():
-            return getattr(self._coordinator, method)(*args)
-
-    def call_worker(self, index: int, method: str, *args: Any) -> Any:
-        """Call a method of one worker."""
-        with _explained():
-            return getattr(self._workers[index], method)(*args)
+        here = Process(socket.gethostname(), os.getpid())
+        self.workers = [Handle(partial(self._call, at), here) for at in range(len(contexts))]
+        self.coordinator = Handle(partial(self._call, len(contexts)), here)
 
     def close(self) -> None:
-        """Drop the workers and give torch its thread count back."""
-        self._workers, self._coordinator = [], None
+        self.objects.clear()
         torch.set_num_threads(self._threads)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def _call(self, at: int, command: Command) -> Any:
+        with _explained():
+            return command(self.objects[at])
 
 
 def local_device(request: ResourceRequest, notify: Callable[[str], None] = lambda _: None) -> Kind:

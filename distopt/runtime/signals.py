@@ -3,7 +3,10 @@
 import signal
 import threading
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ParamSpec, Self, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 GRACE_SECONDS = 3.0
 """How long work that is under way may go on after a signal."""
@@ -35,13 +38,13 @@ class Signals:
         for number, handler in list(self._previous.items()):
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def interruptible(self, call: Callable[..., Any], *args: Any) -> Any:
+    def interruptible(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Make a call, and raise `Interrupted` if it outlasts a signal's grace period."""
         try:
             if self.number:
                 self._start_grace()
             self._interruptible = True
-            return call(*args)
+            return call(*args, **kwargs)
         except KeyboardInterrupt:
             if self.number is None:
                 raise

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from distopt.algorithms import Algorithm, Random, make_algorithm
+from distopt.blocks.problem import NetworkProblem
 from distopt.engine.job import Job
 from distopt.names import unknown
 from distopt.population.rng import generator
@@ -67,11 +68,11 @@ def repeats(algorithm: Algorithm) -> str | None:
 
 def resumes(algorithm: Algorithm) -> str | None:
     for where, job in _jobs(algorithm).items():
-        rig = Harness(job)
-        while rig.step():
-            if len(rig.reports) in (1, 10, 12):
-                rig = rig.resumed()
-        if rig.run().trace() != Harness(job).run().trace():
+        harness = Harness(job)
+        while harness.step():
+            if len(harness.reports) in (1, 10, 12):
+                harness = harness.resumed()
+        if harness.run().trace() != Harness(job).run().trace():
             return (
                 f"a resumed run differs from an unbroken one on {where}. Keep all that changes "
                 "in slots and pop.state"
@@ -94,27 +95,27 @@ def survives_non_finite(algorithm: Algorithm) -> str | None:
         job, armed = network_job(algorithm, loss=flaky, generations=GENERATIONS), True
     else:
         job = bowl_job(algorithm, holed, evaluations=2000)
-    rig = Harness(job)
-    rig.step()
-    first = rig.loss
-    if 0 <= rig.run().loss < first:
+    harness = Harness(job)
+    harness.step()
+    first = harness.loss
+    if 0 <= harness.run().loss < first:
         return None
-    return f"where some losses are NaN or infinite, it gets from {first:.3g} to {rig.loss:.3g}"
+    return f"where some losses are NaN or infinite, it gets from {first:.3g} to {harness.loss:.3g}"
 
 
 def takes_refined(algorithm: Algorithm) -> str | None:
     if algorithm.refiner and type(algorithm).hand_over is Algorithm.hand_over:
         return None  # its agents train by themselves, and it never asks for a turn
     refiner = {"optimizer": "adam", "lr": 0.05, "steps": 8, "when": 3}
-    rig = Harness(network_job(algorithm, refiner=refiner, layers="all", generations=200))
-    while rig.step() and not rig.reports[-1].handover:
+    harness = Harness(network_job(algorithm, refiner=refiner, layers="all", generations=200))
+    while harness.step() and not harness.reports[-1].handover:
         pass
-    handover = rig.reports[-1].handover
+    handover = harness.reports[-1].handover
     if not handover:
-        return f"it gives the refiner no turn in {len(rig.reports)} generations"
-    rig.step()
-    pop, searching = rig.coordinator.pop, rig.job.search.algorithm
-    loss = pop.ask("probe", row=searching.answer(pop), share=1.0)
+        return f"it gives the refiner no turn in {len(harness.reports)} generations"
+    harness.step()
+    pop, searching = harness.coordinator.pop, harness.job.schedule.algorithm
+    loss = pop.dispatcher.call(NetworkProblem.probe, searching.answer(pop).on_worker(), 1.0)
     if loss <= max(handover.after, (handover.before + handover.after) / 2):
         return None
     return (
@@ -125,8 +126,8 @@ def takes_refined(algorithm: Algorithm) -> str | None:
 
 def keeps_budget(algorithm: Algorithm) -> str | None:
     for where, job in _jobs(algorithm, 10, generations=None, evaluations=103).items():
-        rig, scored = Harness(job), 0
-        problem: Any = rig.shards[0].problem
+        harness, scored = Harness(job), 0
+        problem: Any = harness.executor.objects[0].problem
 
         def counted(rows: Tensor, score: Any = problem.score) -> Tensor:
             nonlocal scored
@@ -134,7 +135,7 @@ def keeps_budget(algorithm: Algorithm) -> str | None:
             return score(rows)
 
         problem.score = counted
-        reported = rig.run().reports[-1].evaluations
+        reported = harness.run().reports[-1].evaluations
         if not scored == reported == 103:
             return f"given 103 evaluations on {where}, it uses {scored} and reports {reported}"
     return None
@@ -151,7 +152,7 @@ def works_at_smallest(algorithm: Algorithm) -> str | None:
 def splits(algorithm: Algorithm) -> str | None:
     for where, job in _jobs(algorithm).items():
         alone = Harness(job).run().trace()
-        for workers in (3,) if job.exact else (2, job.search.population):
+        for workers in (3,) if job.exact else (2, job.request.population):
             dealt = Harness(job, workers).run().trace()
             # Agents that are moved together may round differently, unless the job is exact.
             if not np.allclose(dealt, alone, rtol=0 if job.exact else 1e-6, atol=0):

@@ -1,7 +1,6 @@
 """Small jobs for an algorithm, run by the real coordinator and shards in this process."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,12 +12,13 @@ from distopt.api.prepare import prepare
 from distopt.api.settings import Settings
 from distopt.engine import snapshot
 from distopt.engine.coordinator import Coordinator
-from distopt.engine.job import Job, make_coordinator, make_shard
+from distopt.engine.job import Job
 from distopt.functions import bowl
 from distopt.population.rng import generator
-from distopt.population.workers import LocalWorkerGroup, WorkerContext
+from distopt.population.workers import WorkerContext
 from distopt.report import Report
 from distopt.runs.trees import dumps, loads
+from distopt.runtime.local import LocalExecutor
 
 BOWL = bowl(8)
 
@@ -47,49 +47,29 @@ def network_job(algorithm: Algorithm, **settings: Any) -> Job:
     return prepare(Settings(**data | usual | settings)).job
 
 
-@dataclass
-class Saved:
-    """A checkpoint in memory, in the format that it has on disk."""
-
-    parts: dict[str, bytes]
-    names: list[str] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.names = list(self.parts)
-
-    def read(self, name: str) -> Any:
-        return loads(self.parts[name])
-
-
 class Harness:
     """A job, with its agents dealt to any number of workers."""
 
-    def __init__(self, job: Job, workers: int = 1) -> None:
+    def __init__(self, job: Job[Any], workers: int = 1) -> None:
         self.job, self.reports = job, list[Report]()
-        self.shards = [make_shard(job.cargo, WorkerContext(index)) for index in range(workers)]
-        self.coordinator: Coordinator = make_coordinator(job.search, LocalWorkerGroup(self.shards))
-
-    def call(self, method: str, *args: Any) -> Any:
-        return getattr(self.coordinator, method)(*args)
-
-    def call_worker(self, index: int, method: str, *args: Any) -> Any:
-        return getattr(self.shards[index], method)(*args)
+        threads = torch.get_num_threads()
+        contexts = [WorkerContext(rank, threads=threads) for rank in range(workers)]
+        self.executor = LocalExecutor(contexts, job.make_worker, job.make_coordinator)
+        self.coordinator: Coordinator = self.executor.objects[-1]
 
     def step(self) -> bool:
         """One generation. Returns whether the run goes on."""
-        stretch = self.coordinator.advance(0)
-        self.reports += stretch.reports
-        return not stretch.stopped_by
+        step = self.coordinator.advance(0)
+        self.reports += step.reports
+        return not step.stopped_by
 
     def resumed(self) -> "Harness":
-        """A new rig that knows only what a checkpoint of this one holds."""
-        workers = len(self.shards)
-        parts = snapshot.parts(self, workers, {})
-        saved: Any = Saved({name: dumps(part, name) for name, part in parts})
-        rig = Harness(self.job, workers)
-        snapshot.restore(rig, workers, self.job.search.population, saved)
-        rig.reports = list(self.reports)
-        return rig
+        """A new harness that knows only what a checkpoint of this one holds."""
+        saved = {name: dumps(part, name) for name, part in snapshot.parts(self.executor)}
+        new, size = Harness(self.job, len(self.executor.workers)), self.job.request.population
+        snapshot.restore(new.executor, size, list(saved), lambda name: loads(saved[name]))
+        new.reports = list(self.reports)
+        return new
 
     def run(self) -> "Harness":
         """Go on to the end of the budget."""
@@ -101,7 +81,7 @@ class Harness:
     @property
     def loss(self) -> float:
         """A function's lowest value so far, or a network's lowest validation loss."""
-        return self.coordinator.course.standing.loss
+        return self.coordinator.schedule.best.loss
 
     def trace(self) -> list[float]:
         """Each generation's count and losses, and then the result."""

@@ -1,34 +1,25 @@
 """Gradient steps for every agent, where it lives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from distopt.data import Source
-from distopt.errors import InputError
-from distopt.evaluator.blocks import Block, PlainBlock
+from distopt.evaluator.blocks import Span
 from distopt.training.moments import load_moments, read_moments
 from distopt.training.replica import Replica
 from distopt.training.settings import Refiner
-from distopt.training.task import NetworkTask
+from distopt.training.task import Task
 from distopt.training.trainer import Trainer
 
 
 class AgentTrainer:
-    """One replica that the actor's agents wear in turn. It remembers nothing of any of them."""
+    """One replica that takes on each of the actor's agents in turn, and remembers none."""
 
-    def __init__(
-        self, task: NetworkTask, base: Replica, source: Source, get_block: Callable[[], Block]
-    ) -> None:
-        block = get_block()
-        if not task.whole or not isinstance(block, PlainBlock):
-            raise InputError(
-                "Agents that train by gradient need layers=all. To leave some layers as they are, "
-                "turn off their requires_grad."
-            )
-        self.task, self.base, self.source, self.spans = task, base, source, block.spans
+    def __init__(self, task: Task, base: Replica, source: Source, spans: Sequence[Span]) -> None:
+        self.task, self.base, self.source, self.spans = task, base, source, spans
         self.refiner = task.refiner or Refiner()
         self.eval_model = task.replica(source.device)
         if self.refiner.takes_any_layout:
@@ -74,7 +65,7 @@ class AgentTrainer:
             trainer = self._trainer(refiners[own["kind"]].model_copy(update=given))
             trainer.cursor = own["cursor"]
             moments = [self._parts(m[at]), self._parts(v[at])]
-            self._wear(x[at])
+            self._load(x[at])
             load_moments(trainer.optimizer, self.parameters, moments, own["taken"])
             with self.eval_model.learning() as module, self.task.arithmetic(x.device):
                 trainer.train(module, key=key)
@@ -98,7 +89,7 @@ class AgentTrainer:
         parts = row.split([span.length for span in self.spans])
         return [part.view(p.shape) for part, p in zip(parts, self.parameters, strict=True)]
 
-    def _wear(self, row: Tensor) -> None:
+    def _load(self, row: Tensor) -> None:
         for span, part in zip(self.spans, self._parts(row), strict=True):
             part.view(-1)[span.fixed].zero_()
             weights = torch.add(self.base.parameters[span.name], part, alpha=span.scale)

@@ -16,7 +16,7 @@ from distopt.objectives.losses import Objective
 
 @dataclass(frozen=True)
 class Habits:
-    """Of a forward pass in eval mode. One that has either cannot be replayed from a tape."""
+    """Of a forward pass in eval mode. One that has either cannot be replayed from a trace."""
 
     random: bool = False
     stateful: bool = False

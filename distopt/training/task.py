@@ -1,4 +1,4 @@
-"""All that an actor needs to search a network."""
+"""A model with its data, its objective and its refiner."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -6,20 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from distopt.blocks.plan import LayerPlan
 from distopt.data import Data
-from distopt.data.arrays import ArraySource
-from distopt.devices import gpu_arithmetic
+from distopt.devices import gpu_arithmetic, is_gpu
 from distopt.evaluator.loop import Precision
 from distopt.objectives.losses import Objective
-from distopt.profiles import Sizing
 from distopt.training.habits import Habits
 from distopt.training.replica import Replica
 from distopt.training.settings import Refiner
+from distopt.training.trainer import _STREAM_EPOCH
 
 
 @dataclass(frozen=True)
-class NetworkTask:
+class Task:
     """Made and checked once by the driver."""
 
     module: nn.Module
@@ -29,15 +27,9 @@ class NetworkTask:
     objective: Objective
     metrics: dict[str, Objective]
     weight_decay: float
-    sizing: Sizing
-    stops: list[LayerPlan]
-    whole: bool
-    """Whether the one stop is the whole weight vector."""
     forward_cost: float
     widest: int
     """The largest activation, for one example."""
-    targets: int
-    """Of one example."""
     link_share: float | None
     fused: bool
     """False for `evaluator="loop"`, which also promises the same bits on any number of actors."""
@@ -47,20 +39,22 @@ class NetworkTask:
     seed: int
     refiner: Refiner | None
     refiner_objective: Objective
+    searched: tuple[str, ...]
+    """The parameters that the search moves."""
     refined: tuple[str, ...]
     """The parameters that the refiner trains."""
 
     @property
-    def fixed_batch(self) -> bool:
-        """Whether every batch is the same, so that a loss stays true."""
-        train = self.data.train
-        return isinstance(train, ArraySource) and train.size <= self.stops[0].batch_size
+    def gradient_batch(self) -> int:
+        """The examples in one step of the refiner."""
+        refiner, size = self.refiner or Refiner(), self.data.train.size or _STREAM_EPOCH
+        return min(refiner.batch_size or refiner.recipe().batch_size or size, size)
 
     def replica(self, device: torch.device) -> Replica:
         replica = Replica(self.module, self.untrained_norms, device)
         if self.habits.random:
             replica.key = (self.seed,)
-            replica.repeat_draws(on_gpu=device.type != "cpu")
+            replica.repeat_draws(on_gpu=is_gpu(device))
         return replica
 
     def arithmetic(self, device: torch.device) -> AbstractContextManager[None]:

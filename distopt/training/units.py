@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distopt.blocks.basis import magnitudes
 from distopt.data import Batch
 from distopt.data.batch import parts
 from distopt.training.replica import Replica
-from distopt.training.task import NetworkTask
+from distopt.training.task import Task
+from distopt.training.validator import Validator
 
 USUAL = 8.0
 """Numbers within this factor of 1, and this many deviations of 0, are left alone."""
@@ -26,14 +26,12 @@ MARGIN = 0.1
 Change = Callable[[], None]
 
 
-def fit_to_units(
-    task: NetworkTask, replica: Replica, batch: Batch, loss: Callable[[Tensor], float]
-) -> tuple[str, Tensor] | None:
-    """What was rescaled, and the new weights, unless the present ones suit the data.
-
-    `loss` is that of a vector of weights, lower being better.
-    """
-    changes, start = dict(_changes(task, replica, batch)), replica.weights()
+def fit_to_units(validator: Validator, start: Tensor) -> tuple[str, Tensor] | None:
+    """What was rescaled, and the new weights, unless those of `start` suit the data."""
+    validator.load(start)
+    replica, batch = validator.eval_model, validator.probe_batch
+    batch = batch.slice(0, validator.tiling.examples(batch.size))
+    changes = dict(_changes(validator.task, replica, batch))
     if not changes:
         return None
     trials = []  # the most rescaled first
@@ -43,14 +41,25 @@ def fit_to_units(
         for name in names:
             changes[name]()
         trials.append((" and ".join(names), replica.weights()))
-    losses = [loss(weights) for _, weights in trials]
+    losses = [validator.signed(validator.probe(weights)) for _, weights in trials]
     enough = min(losses) + MARGIN * abs(min(losses))
     chosen_trial = next(it for it, value in zip(trials, losses, strict=True) if value <= enough)
     return chosen_trial if chosen_trial[0] else None
 
 
-def _changes(task: NetworkTask, replica: Replica, batch: Batch) -> Iterator[tuple[str, Change]]:
-    searched = {id(replica.parameters[name]) for stop in task.stops for name in stop.layer.sizes}
+def magnitudes(columns: Tensor) -> Tensor:
+    """The size of each centred column: its deviation, or for one that is rarely set, of its events.
+
+    One that never varies here may do so elsewhere, so it is taken to be as large as any.
+    """
+    squares = columns.double().square()
+    sizes = (squares.square().sum(0) / squares.sum(0) / 3).sqrt().float()
+    sizes = torch.where(columns.amax(0) > columns.amin(0), sizes, 0)
+    return torch.where(sizes > 0, sizes, float(sizes.max()) or 1.0)
+
+
+def _changes(task: Task, replica: Replica, batch: Batch) -> Iterator[tuple[str, Change]]:
+    searched = {id(replica.parameters[name]) for name in task.searched}
     calls: list[tuple[Any, Tensor, Tensor]] = []  # the first, and the last
 
     def watch(module: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> None:

@@ -6,8 +6,9 @@ from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
 
-from distopt.engine.driver import Driver
 from distopt.engine.timer import CheckpointTimer
+
+from distopt.engine.driver import Driver
 
 
 @contextmanager

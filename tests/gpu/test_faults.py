@@ -8,13 +8,13 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from distopt.runtime.serving import Member, decode
 from torch import nn
 
 import distopt
 from distopt.cli.doctor import doctor
 from distopt.population.workers import WorkerContext
 from distopt.runtime.gpus import Gpus
-from distopt.runtime.serving import Member, decode
 from tests.engine.hazards import Trap
 from tests.gpu import simulated
 from tests.helpers import fit, images, loss_on, resume, seeded, tiny_cnn, trace

@@ -1,0 +1,67 @@
+"""Where a network's search stands: all that its schedule keeps in a checkpoint."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from distopt.blocks.plan import LayerPlan
+
+_KEYS = {
+    "layer": "stop",
+    "measured": "framed",
+    "validated": "reviewed",
+    "step_scale": "zoom",
+    "update_scale": "calm",
+}
+"""The fields that have another name in the stored format."""
+
+
+@dataclass
+class SearchState:
+    """Work is in floating-point operations. Lists have an entry for each layer's plan."""
+
+    visits: list[int]
+    work: list[float]
+    measured: list[tuple[float, float] | None]
+    """The work on this layer, and on all others, when its basis was last measured."""
+    layer: int | None = None
+    """That of the open block, if one is."""
+    again: int | None = None
+    """The layer whose next block takes the same batch."""
+    total: float = 0.0
+    """All the work, the refiner's included."""
+    validated: float | None = None
+    """The total at the last validation."""
+    cursor: int = 0
+    """Where the next batch starts in the stream of training examples."""
+    evaluations: int = 0
+    """Those whose work has been counted."""
+    step_scale: float = 1.0
+    """Lengthens steps where the loss is flat."""
+    update_scale: float = 1.0
+    """Shortens what the network inherits while validation finds nothing better."""
+    misses: int = 0
+    """Validations in a row that found no better model."""
+    probe: tuple[int, float] | None = None
+    """The generation and the loss of the last look at the probe batch."""
+    handed: int = 0
+    """The generation of the last hand-over."""
+    turn: int = 1
+    """Lengthens the refiner's turns while the search gains nothing between them."""
+
+    @classmethod
+    def start(cls, layers: int) -> Self:
+        return cls([0] * layers, [0] * layers, [None] * layers)
+
+    def saved(self) -> dict[str, Any]:
+        return {"format": 2} | {_KEYS.get(name, name): it for name, it in asdict(self).items()}
+
+    @classmethod
+    def restored(cls, saved: dict[str, Any], plans: list[LayerPlan]) -> Self:
+        keys = {name: _KEYS.get(name, name) for name in cls.__dataclass_fields__}
+        state = cls(**{name: saved[key] for name, key in keys.items() if key in saved})
+        if "format" not in saved:  # format 1 searched transposed convolutions in raw weights
+            for at in (at for at, plan in enumerate(plans) if plan.layer.transposed):
+                state.measured[at] = None
+                state.layer = None if state.layer == at else state.layer
+                state.again = None if state.again == at else state.again
+        return state

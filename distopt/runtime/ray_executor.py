@@ -1,0 +1,217 @@
+"""The actors of one run, as the driver sees them."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Generic
+
+import numpy as np
+import ray
+from ray.actor import ActorProxy
+from ray.exceptions import GetTimeoutError, RayError
+
+from distopt import devices
+from distopt.errors import DistoptError
+from distopt.population.workers import Command, WorkerContext, WorkerGroup
+from distopt.runtime import heartbeats
+from distopt.runtime.actors import A, AgentActor, CoordinatorActor, Sources, start_actor
+from distopt.runtime.cluster import Cluster
+from distopt.runtime.executor import C, Executor, Handle, Process, W
+from distopt.runtime.faults import GpuLostError, ResourcesTakenError, WorkerLostError
+from distopt.runtime.messages import decode, from_ray
+from distopt.runtime.output import Echo
+from distopt.runtime.placement import Allocation, WorkerPlacement
+from distopt.runtime.reservation import Reservation
+from distopt.runtime.shipping import Shipper, user_paths
+from distopt.runtime.tasks import on_node
+from distopt.runtime.timeouts import VARIABLE, Timeouts
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+@dataclass(eq=False)
+class _Started(Generic[A]):
+    """An actor, with what its process has been given for life."""
+
+    handle: ActorProxy[A]
+    kind: type[A]
+    variables: dict[str, str | None]
+    sources: Sources = field(default_factory=dict)
+
+
+_idle: weakref.WeakKeyDictionary[Cluster, list[_Started[Any]]] = weakref.WeakKeyDictionary()
+"""A private cluster's actors between its runs. A new one would take seconds to import torch."""
+_idle_lock = threading.Lock()
+
+
+class RayExecutor(Executor[W, C]):
+    """An `AgentActor` for each placement of an allocation, and a `CoordinatorActor`.
+
+    Starting it raises what `Handle.call` does. If it spans hosts, an error says on which.
+    """
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        allocation: Allocation,
+        make_worker: Callable[[WorkerContext], W],
+        make_coordinator: Callable[[WorkerGroup], C] | None = None,
+    ) -> None:
+        self._cluster, self._allocation, placements = cluster, allocation, allocation.placements
+        self._timeouts, self._shipper, self._echo = Timeouts(), Shipper(), Echo()
+        self._actors: list[_Started[Any]] = []  # the workers, then the coordinator
+        self._watched: list[heartbeats.Actor] = []
+        self._spread = any(it.node != cluster.driver_node for it in placements)
+        self._reuses = cluster.private and all(it.gpu is None for it in placements)
+        self._unfinished = 1  # calls that have failed or are under way, starting with this one
+        self._reservation, self._closed = Reservation(placements), False
+        try:
+            self._start(make_worker, make_coordinator)
+        except BaseException:
+            self.close()
+            raise
+        self._unfinished -= 1
+
+    def close(self) -> None:
+        def stop() -> None:
+            ending = self._actors
+            if self._reuses and not self._unfinished:
+                for actor in self._actors:
+                    actor.handle.clear.remote()
+                with _idle_lock:
+                    idle, most = (
+                        _idle.get(self._cluster, []) + self._actors,
+                        2 * devices.cores() + 2,
+                    )
+                    ending, _idle[self._cluster] = idle[:-most], idle[-most:]
+            for actor in reversed(ending):
+                ray.kill(actor.handle)
+            self._reservation.cancel()
+
+        if not self._closed:
+            self._closed = True
+            self._cluster.release(self._allocation, stop, held=bool(self._actors))
+
+    def _start(self, make_worker: Callable[..., W], make_coordinator: Any) -> None:
+        placements, reservation = self._allocation.placements, self._reservation
+        if not reservation.granted():
+            raise ResourcesTakenError(
+                "Another job has taken the cores or GPUs that were free a moment ago."
+            )
+        for_workers, for_coordinator = self._pack(make_worker), self._pack(make_coordinator)
+        sources = self._shipper.take_sources()
+        agents = [self._add(AgentActor, it, sources) for it in placements]
+        if make_coordinator:
+            here = WorkerPlacement(node=self._cluster.driver_node)
+            coordinator = self._add(CoordinatorActor, here, sources)
+        located = self._wait([actor.handle.locate.remote() for actor in self._actors])
+        for actor, placement in zip(agents, placements, strict=True):
+            if placement.gpu is not None:
+                [gpu] = located[reservation.holder(placement).rank][2]
+                actor.variables["CUDA_VISIBLE_DEVICES"] = str(gpu)
+        handles: list[Handle[Any]] = []
+        for actor, watched, (host, pid, _) in zip(
+            self._actors, self._watched, located, strict=True
+        ):
+            watched.pid = pid
+            handles.append(Handle(partial(self._call, actor.handle), Process(host, pid)))
+        self.workers, self.coordinator = handles[: len(agents)], handles[-1]
+
+        shared, folder = ray.put(sources), os.getcwd() if self._cluster.private else "."
+        booting = [
+            it.handle.boot.remote(shared, it.variables, user_paths(), folder) for it in self._actors
+        ]
+        group = [agent.handle for agent in agents]
+        starting = [
+            handle.start.remote(for_workers, self._shipper.dumps(placement))
+            for handle, placement in zip(group, placements, strict=True)
+        ]
+        if make_coordinator:
+            starting.append(coordinator.handle.start.remote(for_coordinator, group, self._spread))
+        self._wait(booting)
+        self._decode(self._wait(starting))
+
+    def _add(self, kind: type[A], placement: WorkerPlacement, sources: Sources) -> _Started[A]:
+        """Start an actor, or take an idle one that has been given nothing else than this would."""
+        variables: dict[str, str | None] = dict.fromkeys(THREAD_VARIABLES, str(placement.threads))
+        variables |= getattr(
+            self._cluster, "actor_variables", {"HOME": os.path.expanduser("~")}
+        ) | {"RAY_IGNORE_UNHANDLED_ERRORS": "1"}
+        if self._allocation.hide_gpus:  # Ray shows all to an actor that has none
+            variables["CUDA_VISIBLE_DEVICES"] = ""
+
+        def suits(it: _Started[Any]) -> bool:
+            same_code = all(sources.get(name, old) == old for name, old in it.sources.items())
+            return same_code and (it.kind, it.variables) == (kind, variables)
+
+        with _idle_lock:
+            idle = _idle.get(self._cluster, []) if self._reuses else []
+            if actor := next(filter(suits, idle), None):
+                idle.remove(actor)
+        if actor is None:
+            handle: Any
+            if kind is AgentActor and not self._reuses:
+                handle = self._reservation.start_actor(placement)
+            else:  # beside the reservation, which would end it
+                handle = start_actor(on_node(placement.node), kind=kind)
+            actor = _Started(handle, kind, variables)
+        actor.sources |= sources
+        self._actors.append(actor)
+        agent = kind is AgentActor
+        name = f"Actor {placement.rank} on {placement.host}" if agent else "The coordinator"
+        self._watched.append(heartbeats.Actor(actor.handle, placement.node, name))
+        return actor
+
+    def _pack(self, value: Any) -> Any:
+        """Put a value in the object store, where a node's actors share its arrays, read-only."""
+        buffers: list[Any] = []
+        pickled = self._shipper.dumps(value, buffers.append)
+        return ray.put((pickled, [np.frombuffer(each.raw(), np.uint8) for each in buffers]))
+
+    def _call(self, actor: ActorProxy[AgentActor], command: Command) -> Any:
+        self._unfinished += 1
+        message = self._shipper.dumps(command)
+        if sources := self._shipper.take_sources():
+            self._unfinished += 1  # it is not known what they had imported under these names
+            self._wait([each.handle.add_sources.remote(sources) for each in self._actors])
+        [value] = self._decode(self._wait([actor.call.remote(message)]))
+        self._unfinished -= 1
+        return value
+
+    def _decode(self, replies: list[bytes]) -> list[Any]:
+        try:
+            return decode(replies, self._echo)
+        except GpuLostError as lost:
+            self._cluster.gpus.blame(lost.node, lost.gpu)
+            raise
+        except DistoptError as error:
+            if self._spread and not isinstance(error, WorkerLostError):
+                error.args = (f"On {vars(error)['host']}: {error}",)
+            raise
+
+    def _wait(self, refs: list[Any]) -> list[Any]:
+        """Get results, and watch over every actor for as long as they take."""
+        tick = self._timeouts.tick
+        # Time is counted in ticks, so that a suspended driver does not blame the actors.
+        waited = idle = 0.0
+        monitor = heartbeats.HeartbeatMonitor(self._cluster, self._watched, self._timeouts)
+        try:
+            while True:
+                try:
+                    values = ray.get(refs, timeout=tick)
+                except GetTimeoutError:
+                    waited += tick
+                else:
+                    self._timeouts.note(waited)
+                    return values
+                idle = 0 if monitor.computing(waited) else idle + tick
+                if self._timeouts.overdue(waited, idle):
+                    raise WorkerLostError(
+                        f"A call has not ended after {waited:.0f} s and is taken for hung. "
+                        f"If it is only slow, raise {VARIABLE}."
+                    )
+        except RayError as error:
+            raise from_ray(error) from None
