@@ -205,6 +205,7 @@ class CoordinatorActor(Actor):
 
 
 A = TypeVar("A", bound=Actor)
+_OPTIONS: dict[str, Any] = {"concurrency_groups": {"heartbeat": 1}, "enable_task_events": False}
 _REMOTE: dict[type, Any] = {
     kind: ray.remote(**_OPTIONS)(kind) for kind in (AgentActor, CoordinatorActor)
 }

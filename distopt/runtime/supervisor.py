@@ -39,7 +39,7 @@ class Supervisor:
     recoveries: int = field(default=0, init=False)
     actors: int = field(default=0, init=False)
     """How many agent actors the latest executor has."""
-    has_grown: Callable[[], bool] = field(default=lambda: False, init=False)
+    has_grown: Callable[[], bool] = field(default_factory=lambda: lambda: False, init=False)
     """Whether nodes have joined that a new executor would use."""
     _failures: int = field(default=0, init=False)
 
