@@ -19,7 +19,7 @@ from distopt.engine.driver import Driver
 from distopt.runtime.session import open_cluster
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.engine.watch import watching
+from tests.engine.watch import processes, watching
 from tests.helpers import same_weights, trace
 
 ROLES = ("first actor", "second actor", "coordinator")
@@ -43,7 +43,7 @@ class Killer:
             self.kills.append({"role": role, "generation": report.generation, "seconds": seconds})
         if len(self.kills) == self.count:
             return True
-        victims = list(zip(ROLES, [*team.pids.workers, team.pids.coordinator], strict=True))
+        victims = list(zip(ROLES, processes(team), strict=True))
         delay = self.random.uniform(0, self.longest)
         self.doomed = team
         threading.Timer(delay, self._kill, self.random.choice(victims)).start()

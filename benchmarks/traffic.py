@@ -105,7 +105,7 @@ def distopt_marks(name, layers, agents, count):
             "cnn-small", "sample", generations=WARM + count, callbacks=mark, **settings, **QUIET
         )
     [team] = teams
-    assert len({process.host for process in team.pids.workers}) == 3
+    assert len({it.process.host for it in team.workers}) == 3
     return marks
 
 
@@ -151,7 +151,7 @@ def footprint(args):
 
     def mark(report):
         if report.generation in (1, args.generations):
-            process = psutil.Process(teams[-1].pids.coordinator.pid)
+            process = psutil.Process(teams[-1].coordinator.process.pid)
             cpu, memory = sum(process.cpu_times()[:2]), process.memory_full_info().uss
             marks.append((time.monotonic(), cpu, memory))
 

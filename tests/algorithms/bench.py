@@ -68,7 +68,7 @@ class Bench:
     def __init__(self, algorithm, seed, size=3, warm=2, bounded=False):
         self.algorithm, self.draws = algorithm, Recorder(seed)
         self.shard = Shard(Bowl(), seed, exact=False)
-        self.shard.tables = self.draws
+        self.shard.noise = self.draws
         self.pop = Population(LocalWorkerGroup([self.shard]), size, seed, algorithm.noise, False)
         self.pop.step, self.pop.bounded, self.pop.rng = STEP, bounded, self.draws
         self.pop.reset(4)

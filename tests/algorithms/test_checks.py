@@ -64,7 +64,7 @@ class Stubborn(Climber):
 
 class Peeking(Climber):
     def explore(self, pop):
-        pop.ask("score", rows=pop.borrow("x"))
+        pop.dispatcher.call(lambda problem, rows: problem.score(rows), pop.borrow("x"))
 
 
 class Crowded(Climber):

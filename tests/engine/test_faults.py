@@ -11,10 +11,11 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import distopt
-from distopt.engine import driver as loop
+from distopt.engine.coordinator import Coordinator
+from distopt.runtime import supervisor
 from distopt.engine import snapshot
 from distopt.evaluator.fused import FusedEvaluator
-from distopt.population.commands import deal
+from distopt.population.workers import deal
 from distopt.runtime.cluster import Cluster
 from tests.engine.hazards import Trap, die, run_out_of_memory, stumble
 from tests.helpers import fit, resume, same_weights, tiny_cnn, trace
@@ -46,7 +47,7 @@ def test_the_actor_with_the_best_agent_is_killed(cluster, teams, layers):
     def kill_the_best():
         best = teams[-1].call("state")["ledgers"]["best"]["losses"].argmin()
         [owner] = [index for index, share in enumerate(deal(8, 2)) if best in share]
-        kill(teams[-1].pids.workers[owner])
+        kill(teams[-1].workers[owner].process)
 
     # Before any checkpoint; or before, at and after a change of block.
     moments = {"all": [2], "auto": [7, 8, 9]}[layers]
@@ -66,7 +67,7 @@ def test_the_refiner_is_killed_during_its_second_turn(cluster, teams, tmp_path):
 
 
 def test_the_coordinator_is_killed_and_the_logs_only_go_forward(cluster, teams, tmp_path, capfd):
-    out, callback = tmp_path / "run", at([5], lambda: kill(teams[-1].pids.coordinator))
+    out, callback = tmp_path / "run", at([5], lambda: kill(teams[-1].coordinator.process))
     fit(actors=2, out=out, callbacks=callback, **EXACT | {"generations": 10})
     [notice] = "".join(capfd.readouterr()).splitlines()
     assert notice.endswith("Going on from the last checkpoint.")
@@ -79,7 +80,7 @@ def test_the_coordinator_is_killed_and_the_logs_only_go_forward(cluster, teams, 
 
 def test_an_actor_hangs(cluster, teams, monkeypatch, capfd):
     monkeypatch.setenv("DISTOPT_PATIENCE", "2")
-    callback = at([5], lambda: os.kill(teams[-1].pids.workers[1].pid, signal.SIGSTOP))
+    callback = at([5], lambda: os.kill(teams[-1].workers[1].process.pid, signal.SIGSTOP))
     result = fit(actors=2, callbacks=callback, **EXACT)
     assert "Actor 1 on" in capfd.readouterr().err and result.recoveries
     assert_undisturbed(result)
@@ -87,7 +88,7 @@ def test_an_actor_hangs(cluster, teams, monkeypatch, capfd):
 
 def test_an_actor_is_a_second_slower(cluster, teams):
     def delay():
-        pid = teams[-1].pids.workers[0].pid
+        pid = teams[-1].workers[0].process.pid
         os.kill(pid, signal.SIGSTOP)
         threading.Timer(1, os.kill, (pid, signal.SIGCONT)).start()
 
@@ -100,16 +101,16 @@ def test_an_actor_is_killed_while_a_checkpoint_is_written(cluster, teams, monkey
     parts, restored = snapshot.parts, mock.Mock(wraps=snapshot.restore)
 
     def cut_short(team, *rest):
-        second = len(teams) == 1 and team.call("state")["counters"]["generation"] == 6
+        second = len(teams) == 1 and team.coordinator.call(Coordinator.state)["counters"]["generation"] == 6
         for name, part in parts(team, *rest):
             if second and name == "rows/0/x":
-                kill(team.pids.workers[1])
+                kill(team.workers[1].process)
             yield name, part
 
     monkeypatch.setattr(snapshot, "parts", cut_short)
     monkeypatch.setattr(snapshot, "restore", restored)
     result = fit(actors=2, callbacks=lambda _: None, **EXACT)
-    assert [call.args[3].generation for call in restored.call_args_list] == [3]
+    assert [call.args[3].__self__.generation for call in restored.call_args_list] == [3]
     assert_undisturbed(result)
 
 
@@ -124,7 +125,7 @@ def test_the_disk_fills_up(teams, tmp_path):
 
 
 def test_a_fault_does_not_undo_a_callbacks_stop(cluster, teams, tmp_path):
-    callback = at([5], lambda: kill(teams[-1].pids.workers[0]) or True)
+    callback = at([5], lambda: kill(teams[-1].workers[0].process) or True)
     result = fit(actors=1, out=tmp_path / "run", callbacks=callback, **EXACT)
     assert (result.stopped_by, result.recoveries) == ("callback", 1)
     assert_undisturbed(result, generations=5)
@@ -132,19 +133,19 @@ def test_a_fault_does_not_undo_a_callbacks_stop(cluster, teams, tmp_path):
 
 def test_a_fault_does_not_hide_a_callbacks_error(cluster, teams):
     with pytest.raises(KeyError):
-        fit(actors=1, callbacks=at([5], lambda: kill(teams[-1].pids.workers[0]) or stumble()))
+        fit(actors=1, callbacks=at([5], lambda: kill(teams[-1].workers[0].process) or stumble()))
 
 
 def test_retries_are_capped(cluster, teams, monkeypatch):
-    monkeypatch.setattr(loop, "RETRIES", 1)
-    with pytest.raises(distopt.RunError, match="Gave up after 2 teams in a row"):
+    monkeypatch.setattr(supervisor, "RETRIES", 1)
+    with pytest.raises(distopt.RunError, match="Gave up after 2 faults in a row"):
         fit(trapped(die, 40), actors=1, **EXACT)
     assert len(teams) == 2
 
 
 def test_a_cluster_that_has_become_too_small_fails_the_run(cluster, teams, monkeypatch):
     def lose_everything():
-        kill(teams[-1].pids.workers[0])
+        kill(teams[-1].workers[0].process)
         monkeypatch.setattr(Cluster, "reachable", lambda *_, **__: set())
 
     with pytest.raises(distopt.RunError, match=r"left of the cluster.*0 cores"):

@@ -1,4 +1,4 @@
-"""Lets a test or a benchmark see a run's teams, and choose when it saves."""
+"""Lets a test or a benchmark see a run's executors, and choose when it saves."""
 
 import itertools
 import time
@@ -6,22 +6,26 @@ from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
 
-from distopt.engine.timer import CheckpointTimer
+from distopt.engine.snapshot import CheckpointTimer
 
 from distopt.engine.driver import Driver
 
 
 @contextmanager
 def watching():
-    """Gives a list, to which each team is added once it has started."""
-    teams, lead = [], Driver._lead
+    """Gives a list, to which each executor is added once it has started."""
+    executors, lead = [], Driver._lead
 
-    def noted(driver, team, *rest):
-        teams.append(team)
-        return lead(driver, team, *rest)
+    def noted(driver, executor, *rest):
+        executors.append(executor)
+        return lead(driver, executor, *rest)
 
     with mock.patch.object(Driver, "_lead", noted):
-        yield teams
+        yield executors
+
+
+def processes(executor):
+    return [it.process for it in (*executor.workers, executor.coordinator)]
 
 
 def demanded(cluster):
@@ -45,8 +49,8 @@ def settles(read, expected):
 
 
 def saving_every(count):
-    """Saves after every `count` stretches, or never. With a callback, each is one generation."""
-    stretches = itertools.count(1)
+    """Saves after every `count` steps, or never. With a callback, each is one generation."""
+    steps = itertools.count(1)
     return mock.patch.object(
-        CheckpointTimer, "due", lambda *_: count and next(stretches) % count == 0
+        CheckpointTimer, "due", lambda *_: count and next(steps) % count == 0
     )

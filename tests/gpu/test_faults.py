@@ -8,7 +8,8 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from distopt.runtime.serving import Member, decode
+from distopt.runtime.actors import AgentActor
+from distopt.runtime.messages import decode
 from torch import nn
 
 import distopt
@@ -140,15 +141,14 @@ def test_a_bad_index_in_a_kernel_is_the_programs_error(actors_run):
 
 def test_waiting_for_a_hung_gpu_does_not_count_as_work(card):
     def spin():
-        before = member.seconds_used()
+        before = actor.pulse()
         sum(range(10**6))
-        return member.seconds_used() - before
+        return actor.pulse() - before
 
-    member = Member()
-    member.load(pickle.dumps(repr), [])
+    actor, context = AgentActor(), pickle.dumps(WorkerContext(device="cuda"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("distopt.runtime.serving.keep_freed_memory", lambda: None)
-        decode(member.seat(pickle.dumps(WorkerContext(device="cuda"))))
+        patch.setattr("distopt.runtime.heap.keep_freed_memory", lambda: None)
+        decode([actor.start((pickle.dumps(repr), []), context)], print)
     assert spin() > 0
     card.hung = True
     assert spin() == 0

@@ -21,13 +21,13 @@ class Squares:
         return rows.square().sum(1)
 
 
-class CountingCrew(LocalWorkerGroup):
+class CountingGroup(LocalWorkerGroup):
     trips = lent = 0
 
-    def send(self, worker, orders, parcels, lends):
-        reply, parcel = super().send(worker, orders, parcels, lends)
-        self.lent += len(parcel)
-        return reply, parcel
+    def send(self, worker, commands, refs, lends):
+        reply, ref = super().send(worker, commands, refs, lends)
+        self.lent += len(ref)
+        return reply, ref
 
     def collect(self, tickets):
         self.trips += 1
@@ -35,15 +35,15 @@ class CountingCrew(LocalWorkerGroup):
 
 
 def population(size, workers=1, width=5, mirror=False, noise="gaussian"):
-    crew = CountingCrew([Shard(Squares(), 0, exact=False) for _ in range(workers)])
-    pop = Population(crew, size, 0, noise, mirror)
+    group = CountingGroup([Shard(Squares(), 0, exact=False) for _ in range(workers)])
+    pop = Population(group, size, 0, noise, mirror)
     pop.reset(width)
     return pop
 
 
 def rows_of(pop, slot):
     pop.dispatcher.flush()
-    return torch.cat([worker.slots[slot] for worker in pop.dispatcher.crew.workers]).numpy().copy()
+    return torch.cat([worker.slots[slot] for worker in pop.dispatcher.group.workers]).numpy().copy()
 
 
 def add(rows, other, scale):
@@ -58,7 +58,7 @@ def test_a_borrow_sees_every_move_before_it_and_none_after(workers, size, seed, 
     pop.move("y", Rows.noise)
     plain = {slot: rows_of(pop, slot) for slot in "xy"}
     with pytest.MonkeyPatch.context() as patch:
-        for worker in pop.dispatcher.crew.workers:
+        for worker in pop.dispatcher.group.workers:
             patch.setattr(worker, "tile", tile)
         for verb in rng.integers(5, size=25):
             agents = rng.permutation(size)[: rng.integers(size + 1)]
@@ -98,16 +98,16 @@ def test_draws_and_mixes_have_the_same_bits_on_any_split(workers, size):
 
 def test_a_leader_travels_once_until_it_changes():
     pop = population(8, workers=4)
-    crew = pop.dispatcher.crew
+    group = pop.dispatcher.group
     pop.move("best", Rows.noise)
     pop.declare("x")
     for _ in range(3):
         pop.move("x", add, other=pop.borrow("best", 0), scale=1.0)
         pop.score("x")
-    assert (crew.lent, crew.trips) == (1, 3)
+    assert (group.lent, group.trips) == (1, 3)
     pop.move("best", Rows.noise, 0)
     pop.move("x", add, other=pop.borrow("best", 0), scale=1.0)
-    assert crew.lent == 2
+    assert group.lent == 2
 
 
 def test_only_moved_rows_are_scored_again_until_the_batch_changes():

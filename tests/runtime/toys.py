@@ -1,4 +1,4 @@
-"""A worker and a coordinator that do just enough to exercise a team."""
+"""A worker and a coordinator that do just enough to exercise an executor."""
 
 import ctypes
 import os
@@ -7,37 +7,35 @@ import numpy as np
 
 
 class Holder:
-    """Holds a row. An order is a function of the worker and its imports."""
+    """Holds a row. A command is a function of the worker and its imports."""
 
-    def __init__(self, cargo, seat):
-        self.cargo, self.seat = cargo, seat
-        self.row = np.full(11_274, seat.rank, np.float32)
+    def __init__(self, context, cargo=None):
+        self.context, self.cargo = context, cargo
+        self.row = np.full(11_274, context.rank, np.float32)
 
-    def run(self, orders, imports):
-        replies = [order(self, imports) for order in orders]
-        return replies, {self.seat.rank: self.row.copy()}
+    def run(self, commands, imports):
+        replies = [command(self, imports) for command in commands]
+        return replies, {self.context.rank: self.row.copy()}
 
-    def do(self, function):
-        return function(self)
 
 
 class Boss:
-    def __init__(self, crew):
-        self.crew = crew
+    def __init__(self, group):
+        self.group = group
 
     def do(self, function):
-        return function(self.crew)
+        return function(self.group)
 
-    def each(self, order):
-        tickets = [self.crew.send(i, [order], [], False)[0] for i in range(self.crew.size)]
-        return [replies[0] for replies in self.crew.collect(tickets)]
+    def each(self, command):
+        tickets = [self.group.send(i, [command], [], False)[0] for i in range(self.group.size)]
+        return [replies[0] for replies in self.group.collect(tickets)]
 
     def follow(self, generations):
         """The workers lead in turn, and each adds the leader's row to its own, modulo 101."""
         for generation in range(generations):
-            ticket, parcel = self.crew.send(generation % self.crew.size, [], [], True)
-            sends = [self.crew.send(i, [absorb], [parcel], False) for i in range(self.crew.size)]
-            replies = self.crew.collect([ticket] + [ticket for ticket, _ in sends])
+            ticket, ref = self.group.send(generation % self.group.size, [], [], True)
+            sends = [self.group.send(i, [absorb], [ref], False) for i in range(self.group.size)]
+            replies = self.group.collect([ticket] + [ticket for ticket, _ in sends])
         return [reply[0] for reply in replies[1:]]
 
 

@@ -4,17 +4,17 @@ from unittest import mock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distopt.engine import timer as pace
+from distopt.engine import snapshot
 
 
 @settings(derandomize=True, deadline=None)
 @given(cost=st.floats(1e-3, 100), generation=st.floats(0.01, 1000), faults=st.integers(0, 50))
 def test_checkpoints_come_as_often_as_their_share_allows(cost, generation, faults):
     clock = SimpleNamespace(now=1.0, monotonic=lambda: clock.now)
-    with mock.patch.object(pace, "time", clock):
-        timer, spent, unsaved = pace.CheckpointTimer(int(cost * pace.SPEED)), 0.0, 0.0
+    with mock.patch.object(snapshot, "time", clock):
+        timer, spent, unsaved = snapshot.CheckpointTimer(int(cost * snapshot.SPEED)), 0.0, 0.0
         for _ in range(1000):
-            timer.start()  # as each new team does
+            timer.start()  # as each new executor does
             clock.now += generation
             unsaved += generation
             if timer.due(faults):
@@ -22,4 +22,4 @@ def test_checkpoints_come_as_often_as_their_share_allows(cost, generation, fault
                     clock.now += cost
                 spent, unsaved = spent + cost, 0.0
             assert spent < 0.05 * (clock.now - 1)
-            assert unsaved < 1.01 * max(pace.PAUSE / (1 + faults), cost / pace.SHARE)
+            assert unsaved < 1.01 * max(snapshot.PAUSE / (1 + faults), cost / snapshot.OVERHEAD)
