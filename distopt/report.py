@@ -28,7 +28,7 @@ class Report:
     """One generation. Callbacks receive it, and it is a line of `metrics.jsonl`.
 
     Counts and `seconds` are totals so far. Losses have the user's sign: with `maximize`, the best
-    is the largest. A figure that was not measured in this generation is None or empty.
+    is the largest. What was not measured in this generation is None or empty.
     """
 
     generation: int = 0
@@ -50,9 +50,11 @@ class Report:
     """The agents' root-mean-square distance from their centre, per coordinate."""
     exploration: Moves = field(default_factory=Moves)
     intensification: Moves = field(default_factory=Moves)
+    """Of each kind of move: how many candidates were `tried`, and how many `improved`."""
     validation: dict[str, float] = field(default_factory=dict)
     """`loss`, `accuracy` where it applies, and the user's metrics."""
     handover: Handover | None = None
+    """The refiner's turn: its `steps`, and the probe batch's loss `before` and `after`."""
     actor_seconds: list[float] = field(default_factory=list)
     """How long each actor worked in this generation."""
     extra: dict[str, float] = field(default_factory=dict)

@@ -18,7 +18,7 @@ SearchMode = Literal["function", "whole", "blocks"]
 
 @dataclass(frozen=True)
 class Turn:
-    """An algorithm's request that the refiner take its leader now."""
+    """An algorithm's request that the refiner take its answer now."""
 
     steps: int | None = None
     """Gradient steps. None leaves it to the refiner."""
@@ -93,10 +93,10 @@ class Algorithm(Options):
         self.intensify(pop)
 
     def explore(self, pop: Population) -> None:
-        """Global exploration."""
+        """Global exploration: the first half of a generation, which looks for new places."""
 
     def intensify(self, pop: Population) -> None:
-        """Local intensification."""
+        """Local intensification: the second half, which improves on the best places known."""
 
     def answer(self, pop: Population) -> Borrow:
         """The row that stands for the search so far: it is validated, refined and inherited."""

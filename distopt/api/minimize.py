@@ -40,7 +40,7 @@ class Minimum:
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:
-        """A line of figures for each generation."""
+        """A line of metrics for each generation."""
         return list(self._log)
 
 

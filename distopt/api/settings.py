@@ -107,7 +107,7 @@ class Settings(SearchSettings):
     costs: Any = None
     """For `loss="cost"`: the matrix `costs[true][predicted]`."""
     metrics: Any = ()
-    """More figures on validation data: a list of names or functions, or a dict of them."""
+    """More metrics on validation data: a list of names or functions, or a dict of them."""
     weight_decay: float = Field(0.0, ge=0)
     """Adds `weight_decay / 2` times the sum of squared weights to the training loss."""
     examples: int | None = Field(None, ge=1)

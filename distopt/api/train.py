@@ -32,8 +32,9 @@ _CHANGEABLE = {*LIMITS, *HARDWARE, "population", "data", "val", "test"}
 def fit(model: Any, data: Any, **settings: Any) -> Result:
     """Train `model` on `data` with a population of agents. The object passed in is not changed.
 
-    The settings are listed in docs/settings.md and by `distopt settings`. On Ctrl-C, SIGTERM or
-    SIGHUP the run is saved, and then `KeyboardInterrupt` or `SystemExit` is raised.
+    docs/data.md has the forms of both. The settings are listed in docs/settings.md and by
+    `distopt settings`. Bad input raises `InputError`, and a run that cannot go on `RunError`. On
+    Ctrl-C, SIGTERM or SIGHUP the run is saved, and `KeyboardInterrupt` or `SystemExit` is raised.
     """
     checked = Settings(model=model, data=data, **settings)
     hint = checked.algorithm.title()

@@ -38,8 +38,8 @@ class Ledger:
 class Population:
     """`size` agents, each with a row of `width` numbers in each named slot.
 
-    Rows are in search coordinates. A function's bounds are -1 and 1 there; on a network, 0 is the
-    network that the search stands on. Verbs are queued until `score` or `distances` needs an
+    Rows are in search coordinates. A function's bounds are -1 and 1 there; on a network, a row is
+    an offset from the current weights. Verbs are queued until `score` or `distances` needs an
     answer. Wherever a verb takes `agents`, they are indices or a mask, and all by default.
     """
 
@@ -173,7 +173,7 @@ class Population:
         """The agents' losses on this generation's batch. Lower is better; not finite is `inf`.
 
         Only rows that have moved or whose batch has changed are evaluated. `also` names another
-        slot that is brought up to date for the same agents in the same trip.
+        slot that is brought up to date for the same agents in the same round trip.
         """
         chosen = self._choose(agents, slot)
         stale = {s: chosen[~self._ledger(s).fresh[chosen]] for s in (also, slot) if s}

@@ -38,7 +38,7 @@ class Trainable(Protocol):
 
 
 class Rows:
-    """A tile of `n` agents. `rows.x` is their slot `x`, as an `[n, d]` tensor.
+    """The rows of `n` agents. `rows.x` is their slot `x`, as an `[n, d]` tensor.
 
     A move returns new rows and changes none in place.
     """
@@ -89,7 +89,7 @@ class Rows:
         return steps.mul_(torch.from_numpy(sizes[:, None]).to(steps, non_blocking=True))
 
     def train(self, *rows: Tensor, **settings: Any) -> Any:
-        """On a network, gradient steps for each agent. `AgentTrainer.train` has the arguments."""
+        """On a network, gradient steps for each agent. docs/pbt.md has a use of it."""
         self._draws += 1
         keys = [(self._key.seed + self._draws, int(place)) for place in self._places]
         return self._trainer().train(keys, *rows, **settings)

@@ -11,11 +11,11 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import distopt
-from distopt.engine.coordinator import Coordinator
-from distopt.runtime import supervisor
 from distopt.engine import snapshot
+from distopt.engine.coordinator import Coordinator
 from distopt.evaluator.fused import FusedEvaluator
 from distopt.population.workers import deal
+from distopt.runtime import supervisor
 from distopt.runtime.cluster import Cluster
 from tests.engine.hazards import Trap, die, run_out_of_memory, stumble
 from tests.helpers import fit, resume, same_weights, tiny_cnn, trace
@@ -45,7 +45,7 @@ def trapped(*trap, **options):
 @pytest.mark.parametrize("layers", ["auto", "all"])
 def test_the_actor_with_the_best_agent_is_killed(cluster, teams, layers):
     def kill_the_best():
-        best = teams[-1].call("state")["ledgers"]["best"]["losses"].argmin()
+        best = teams[-1].coordinator.call(Coordinator.state)["ledgers"]["best"]["losses"].argmin()
         [owner] = [index for index, share in enumerate(deal(8, 2)) if best in share]
         kill(teams[-1].workers[owner].process)
 
@@ -101,7 +101,10 @@ def test_an_actor_is_killed_while_a_checkpoint_is_written(cluster, teams, monkey
     parts, restored = snapshot.parts, mock.Mock(wraps=snapshot.restore)
 
     def cut_short(team, *rest):
-        second = len(teams) == 1 and team.coordinator.call(Coordinator.state)["counters"]["generation"] == 6
+        second = (
+            len(teams) == 1
+            and team.coordinator.call(Coordinator.state)["counters"]["generation"] == 6
+        )
         for name, part in parts(team, *rest):
             if second and name == "rows/0/x":
                 kill(team.workers[1].process)

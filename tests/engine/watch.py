@@ -6,9 +6,8 @@ from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
 
-from distopt.engine.snapshot import CheckpointTimer
-
 from distopt.engine.driver import Driver
+from distopt.engine.snapshot import CheckpointTimer
 
 
 @contextmanager
@@ -51,6 +50,4 @@ def settles(read, expected):
 def saving_every(count):
     """Saves after every `count` steps, or never. With a callback, each is one generation."""
     steps = itertools.count(1)
-    return mock.patch.object(
-        CheckpointTimer, "due", lambda *_: count and next(steps) % count == 0
-    )
+    return mock.patch.object(CheckpointTimer, "due", lambda *_: count and next(steps) % count == 0)

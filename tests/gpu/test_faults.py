@@ -8,14 +8,14 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from distopt.runtime.actors import AgentActor
-from distopt.runtime.messages import decode
 from torch import nn
 
 import distopt
 from distopt.cli.doctor import doctor
 from distopt.population.workers import WorkerContext
+from distopt.runtime.actors import AgentActor
 from distopt.runtime.gpus import Gpus
+from distopt.runtime.messages import decode
 from tests.engine.hazards import Trap
 from tests.gpu import simulated
 from tests.helpers import fit, images, loss_on, resume, seeded, tiny_cnn, trace

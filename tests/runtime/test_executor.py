@@ -5,7 +5,6 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-
 from functools import partial
 
 import numpy as np
@@ -15,10 +14,10 @@ import torch
 
 from distopt.errors import InputError, RunError
 from distopt.population.workers import WorkerContext
-from distopt.runtime.ray_executor import RayExecutor
 from distopt.runtime.faults import WorkerLostError
 from distopt.runtime.local import LocalExecutor
 from distopt.runtime.placement import ResourceRequest
+from distopt.runtime.ray_executor import RayExecutor
 from distopt.runtime.session import open_cluster
 from distopt.runtime.timeouts import Timeouts
 from tests.engine.watch import processes, settles
@@ -57,9 +56,12 @@ def test_actors_get_their_threads_and_the_users_surroundings(cluster):
 
     with start(cluster, cargo=np.arange(10**5), threads=3) as executor:
         assert (
-            executor.coordinator.call(Boss.each, look) == [((3, "3"), os.path.expanduser("~"), os.getcwd(), False)] * 2
+            executor.coordinator.call(Boss.each, look)
+            == [((3, "3"), os.path.expanduser("~"), os.getcwd(), False)] * 2
         )
-        assert executor.coordinator.call(Boss.each, pid) == [it.process.pid for it in executor.workers]
+        assert executor.coordinator.call(Boss.each, pid) == [
+            it.process.pid for it in executor.workers
+        ]
         assert len(set(executor.coordinator.call(Boss.each, lambda *_: torch.rand(1).item()))) == 2
 
 
@@ -104,7 +106,10 @@ def test_what_the_actors_print_and_warn_is_shown_once(cluster, capfd):
         executor.coordinator.call(Boss.each, chatter)
         with pytest.raises(RunError):
             executor.workers[1].call(last_words)
-    assert capfd.readouterr() == ("the same\n" * 2 + "rank 0\nrank 1\nabout to fail\n", "a complaint\n")
+    assert capfd.readouterr() == (
+        "the same\n" * 2 + "rank 0\nrank 1\nabout to fail\n",
+        "a complaint\n",
+    )
     assert len(warned) == 1 and warned[0].filename == __file__
 
 
@@ -170,7 +175,9 @@ def test_a_long_call_outlasts_the_silence_limit_and_a_signal(cluster, monkeypatc
 def test_a_call_may_hold_the_interpreter_lock_but_not_be_stopped(cluster, monkeypatch):
     monkeypatch.setenv("DISTOPT_PATIENCE", "0.5")
     with start(cluster, 1) as executor:
-        assert executor.coordinator.call(Boss.each, lambda *_: hold_the_lock(2) or "done") == ["done"]
+        assert executor.coordinator.call(Boss.each, lambda *_: hold_the_lock(2) or "done") == [
+            "done"
+        ]
         stop = threading.Timer(1, os.kill, (executor.workers[0].process.pid, signal.SIGSTOP))
         stop.start()
         with pytest.raises(WorkerLostError, match=r"Actor 0 on .* its process is stopped"):

@@ -18,7 +18,6 @@ class Holder:
         return replies, {self.context.rank: self.row.copy()}
 
 
-
 class Boss:
     def __init__(self, group):
         self.group = group
