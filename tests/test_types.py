@@ -29,6 +29,7 @@ def calls(run: Run[NetworkProblem], pop: Population) -> None:
 def test_mypy_finds_each_wrong_call_and_no_other(monkeypatch):
     api = pytest.importorskip("mypy.api")
     monkeypatch.chdir(Path(__file__).parents[1])
-    report = api.run(["-c", PROGRAM])[0].splitlines()
+    options = "--config-file= --no-site-packages --ignore-missing-imports --cache-dir=/dev/null"
+    report = api.run([*options.split(), "-c", PROGRAM])[0].splitlines()
     found = {int(line.split(":")[1]) for line in report if line.startswith("<string>:")}
     assert found == {at for at, line in enumerate(PROGRAM.split("\n"), 1) if "# wrong" in line}

@@ -8,13 +8,11 @@ from typing import Any
 
 import ray
 from ray import cloudpickle
-from ray.actor import ActorProxy
 from ray.exceptions import RayError, RayTaskError
 
 from distopt.errors import DistoptError, RunError
 from distopt.population.workers import Command, Exports
 from distopt.runtime import output
-from distopt.runtime.actors import AgentActor
 from distopt.runtime.faults import GpuLostError, WorkerLostError, explain
 from distopt.runtime.output import Output
 
@@ -23,11 +21,10 @@ INLINE_BYTES = 2048
 
 
 class RayWorkerGroup:
-    """The coordinator's side of the agent actors. The driver keeps the deadlines."""
+    """The coordinator's side of the `AgentActor`s. The driver keeps the deadlines."""
 
-    def __init__(self, actors: Sequence[ActorProxy[AgentActor]], spread: bool) -> None:
-        self.size, self._spread = len(actors), spread
-        self._actors: Sequence[Any] = actors  # Ray's types do not cover `*imports`
+    def __init__(self, actors: Sequence[Any], spread: bool) -> None:
+        self.size, self._actors, self._spread = len(actors), actors, spread
         self._sent = [0] * self.size
         self._latest: dict[int, Any] = {}
 
