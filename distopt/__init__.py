@@ -14,6 +14,7 @@ _HOMES = {
     "algorithms.base": "Turn",
     "models.rbm": "RBM",
     "comparison.compare": "compare",
+    "tune.ask_tell": "AskTell",
     "tune.search": "search",
     "tune.space": "Float Int Choice",
     "errors": "DistoptError InputError RunError",

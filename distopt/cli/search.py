@@ -5,13 +5,13 @@ from typing import Any
 
 from distopt.cli.text import table
 from distopt.cli.words import read_words
-from distopt.tune import search as studies
+from distopt.tune import search as tuning
 
 SHOWN = 5
 
 
 def search(words: list[str]) -> tuple[Any, str]:
-    found = studies.search(**read_words(words))
+    found = tuning.search(**read_words(words))
     done = [trial for trial in found.trials if trial.loss is not None]
     # By distance from the best, which serves `maximize` too.
     done.sort(key=lambda trial: abs((trial.loss or 0) - found.best_loss))
@@ -20,7 +20,7 @@ def search(words: list[str]) -> tuple[Any, str]:
             trial.number,
             f"{trial.loss:.4g}",
             *(_shown(name, trial.metrics.get(name)) for name in found.best_metrics),
-            studies.describe(trial),
+            trial.describe(),
         ]
         for trial in done[:SHOWN]
     ]

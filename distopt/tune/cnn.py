@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from distopt.api.objectives import LOSSES
-from distopt.data import Schema, Source
+from distopt.data import Data, Schema, Source, load_data
 from distopt.errors import InputError
 from distopt.models import build_model
 from distopt.models.stages import MOST_STAGES, name_stages
@@ -17,10 +17,17 @@ from distopt.objectives.losses import resolve_objective
 from distopt.training.metrics import figures, predict
 from distopt.training.settings import Refiner
 from distopt.training.trainer import Trainer
-from distopt.tune.runner import Outcome
+from distopt.tune.runner import TrialResult
+from distopt.tune.settings import TrialSettings
 from distopt.tune.space import Choice, Float, Int, Space
 
 DEPTH = 3
+
+
+def load_images(settings: TrialSettings, stored_schema: dict[str, Any] | None) -> Data:
+    it, schema = settings, Schema(**stored_schema) if stored_schema else None
+    options = {"seed": it.seed, "label": it.label, "image_shape": it.image_shape}
+    return load_data(it.data, it.val, it.test, schema=schema, **options)
 
 
 def cnn_space(changes: Mapping[str, Any], schema: Schema) -> Space:
@@ -59,7 +66,7 @@ def model_name(params: Mapping[str, Any]) -> str:
     return name_stages([(params[f"filters{n}"], params[f"kernel{n}"]) for n in layers])
 
 
-def assess(model: nn.Module, source: Source, schema: Schema) -> dict[str, float]:
+def evaluate_model(model: nn.Module, source: Source, schema: Schema) -> dict[str, float]:
     """The loss and, for classes, the accuracy."""
     outputs, targets = predict(model.eval(), source)
     names = [LOSSES[schema.task], *(["accuracy"] if schema.classes else [])]
@@ -80,7 +87,7 @@ class CNNTrial:
     cuda: bool = True
     """Whether to use a GPU that the trial can see."""
 
-    def __call__(self, optimizer: str, lr: float, weight_decay: float, **shape: int) -> Outcome:
+    def __call__(self, optimizer: str, lr: float, weight_decay: float, **shape: int) -> TrialResult:
         device = "cuda" if self.cuda and torch.cuda.is_available() else "cpu"
         model = build_model(model_name(shape), self.schema, self.seed)
         model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -92,7 +99,7 @@ class CNNTrial:
         trainer = Trainer(refiner, list(model.parameters()), loss, weight_decay, train, self.seed)
         trainer.train(model.train(), epochs=self.epochs)
         if not all(parameter.isfinite().all() for parameter in model.parameters()):
-            return Outcome(float("nan"))
-        found = assess(model, self.val.to(device), self.schema)
+            return TrialResult(float("nan"))
+        found = evaluate_model(model, self.val.to(device), self.schema)
         weights = {name: value.cpu().numpy() for name, value in model.state_dict().items()}
-        return Outcome(found.pop("loss"), found, weights)
+        return TrialResult(found.pop("loss"), found, weights)

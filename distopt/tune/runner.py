@@ -1,4 +1,4 @@
-"""Where an actor runs its trials: in a forked process, so that it outlives whatever they do."""
+"""The worker that runs trials: in a forked process, so that its actor outlives whatever they do."""
 
 import ctypes
 import math
@@ -22,11 +22,10 @@ from distopt.population.workers import WorkerContext
 from distopt.tune.space import Codes, Space
 
 _PR_SET_PDEATHSIG = 1
-_LONGEST_ERROR = 4000
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialResult:
     """What came of a trial. Without a `loss` it failed."""
 
     loss: float | None = None
@@ -37,92 +36,50 @@ class Outcome:
     seconds: float = 0.0
 
 
-@dataclass(frozen=True)
-class Experiment:
-    """What all the trials of a search share."""
+@dataclass
+class TrialRunner:
+    """Runs one trial at a time. If they are `forked`, no call waits longer than it is told."""
 
     objective: Callable[..., Any]
     space: Space
     seed: int
-    seconds: float | None
+    timeout: float | None
     forked: bool
+    context: WorkerContext
+    _child: "_Child | None" = None
+    _began: float = 0.0
 
-    def run(self, number: int, codes: Codes) -> Outcome:
-        began = time.monotonic()
-        try:
-            with seeded(self.seed, number, on_gpu=True), torch.enable_grad():
-                outcome = _outcome(self.objective(**self.space.values(codes)))
-        except (Exception, SystemExit) as error:
-            report = traceback.TracebackException.from_exception(error)
-            report.stack[:] = [frame for frame in report.stack if frame.filename != __file__]
-            summary = f"{type(error).__name__}: {error!s:.500}"
-            text = f"{summary}\n{''.join(report.format())[-_LONGEST_ERROR:]}"
-            outcome = Outcome(state="failed", error=text.encode(errors="replace").decode())
-        return replace(outcome, seconds=time.monotonic() - began)
-
-
-def _outcome(value: Any) -> Outcome:
-    if not isinstance(value, Outcome):
-        figures = value if isinstance(value, dict) else {"loss": value}
-        try:
-            metrics = {
-                str(name): float(figure.item() if hasattr(figure, "item") else figure)
-                for name, figure in figures.items()
-            }
-            value = Outcome(metrics.pop("loss"), metrics)
-        except (TypeError, ValueError, KeyError, RuntimeError):
-            raise TypeError(
-                "An objective returns a number, or a dict of numbers with the key 'loss', "
-                f"not {value!r:.60}."
-            ) from None
-    if not math.isfinite(value.loss):
-        return Outcome(state="failed", error=f"The loss is {value.loss}.")
-    return value
-
-
-class TrialRunner:
-    """An actor's problem. It runs one trial at a time, and no call waits longer than it is told."""
-
-    device = torch.device("cpu")  # CUDA must not be started before a fork
-    dtype = torch.float64
-    bounded = True
-
-    def __init__(self, experiment: Experiment, seat: WorkerContext) -> None:
-        self.experiment, self.seat = experiment, seat
-        self._child: _Child | None = None
-        self._began = 0.0
-
-    def start(self, number: int, codes: Codes) -> Outcome | None:
-        """Begin a trial. Only one that is not forked has its outcome at once."""
-        if not self.experiment.forked:
-            return self.experiment.run(number, codes)
-        if self._child and self._child.ending():
+    def start(self, number: int, codes: Codes) -> TrialResult | None:
+        """Begin a trial. Only one that is not forked has its result at once."""
+        if not self.forked:
+            return self._run(number, codes)
+        if self._child and self._child.exit_code() is not None:
             self.stop()
-        self._child = self._child or _Child(self.experiment, self.seat)
-        self._child.line.send((number, codes))
+        self._child = self._child or _Child(self._run, self.context.threads)
+        self._child.pipe.send((number, codes))
         self._began = time.monotonic()
         return None
 
-    def wait(self, seconds: float) -> Outcome | None:
-        """The trial's outcome, or None if it is still running after `seconds`."""
-        child, limit = self._child, self.experiment.seconds
-        assert child
-        if child.line.poll(seconds):
+    def wait(self, seconds: float) -> TrialResult | None:
+        """The trial's result, or None if it is still running after `seconds`."""
+        assert self._child
+        if self._child.pipe.poll(seconds):
             with suppress(EOFError, OSError):
-                outcome: Outcome = child.line.recv()
-                if outcome.error and self.seat.device == "cuda":
+                result: TrialResult = self._child.pipe.recv()
+                if result.error and self.context.device == "cuda":
                     self.stop()  # CUDA's errors stick to the process
-                return outcome
-            time.sleep(0.002)  # the line has closed, and the process is about to end
+                return result
+            time.sleep(0.002)  # the pipe has closed, and the process is about to end
         spent = time.monotonic() - self._began
-        if ending := child.ending():
-            outcome = Outcome(state="crashed", error=f"Its process {ending}.", seconds=spent)
-        elif limit and spent > limit:
-            outcome = Outcome(state="timeout", error=f"It ran for over {limit:g} s.", seconds=spent)
+        if (code := self._child.exit_code()) is not None:
+            how = f"exited with {code}" if code >= 0 else f"was killed: {signal.strsignal(-code)}"
+            state, error = "crashed", f"Its process {how}."
+        elif self.timeout and spent > self.timeout:
+            state, error = "timeout", f"It ran for over {self.timeout:g} s."
         else:
             return None
         self.stop()
-        return outcome
+        return TrialResult(state=state, error=error, seconds=spent)
 
     def stop(self) -> None:
         """End the trials' process and all that it has started."""
@@ -130,55 +87,83 @@ class TrialRunner:
         if child:
             child.kill()
 
+    def _run(self, number: int, codes: Codes) -> TrialResult:
+        began = time.monotonic()
+        try:
+            with seeded(self.seed, number, on_gpu=True), torch.enable_grad():
+                result = _as_result(self.objective(**self.space.values(codes)))
+        except (Exception, SystemExit) as error:
+            report = traceback.TracebackException.from_exception(error)
+            report.stack[:] = [frame for frame in report.stack if frame.filename != __file__]
+            text = f"{type(error).__name__}: {error!s:.500}\n{''.join(report.format())[-4000:]}"
+            result = TrialResult(state="failed", error=text.encode(errors="replace").decode())
+        return replace(result, seconds=time.monotonic() - began)
+
+
+def _as_result(value: Any) -> TrialResult:
+    if not isinstance(value, TrialResult):
+        named = value if isinstance(value, dict) else {"loss": value}
+        try:
+            metrics = {
+                str(name): float(it.item() if hasattr(it, "item") else it)
+                for name, it in named.items()
+            }
+            value = TrialResult(metrics.pop("loss"), metrics)
+        except (TypeError, ValueError, KeyError, RuntimeError):
+            raise TypeError(
+                "An objective returns a number, or a dict of numbers with the key 'loss', "
+                f"not {value!r:.60}."
+            ) from None
+    if not math.isfinite(value.loss):
+        return TrialResult(state="failed", error=f"The loss is {value.loss}.")
+    return value
+
 
 class _Child:
     """A process that runs trial after trial, so that imports and caches are paid for once."""
 
-    def __init__(self, experiment: Experiment, seat: WorkerContext) -> None:
-        self.line, theirs = Pipe()
-        self._status: int | None = None
+    def __init__(self, run: Callable[..., TrialResult], threads: int) -> None:
+        self.pipe, theirs = Pipe()
+        self._code: int | None = None
 
         def fork() -> int:
             if pid := os.fork():
                 return pid
             try:
-                self.line.close()
-                _become_trials(seat, parent)
+                self.pipe.close()
+                _set_up_child(threads, parent)
                 while True:
-                    outcome = experiment.run(*theirs.recv())
-                    sys.stdout.flush()
-                    theirs.send(outcome)
+                    result = run(*theirs.recv())
+                    _flush()
+                    theirs.send(result)
             finally:
                 os._exit(1)
 
         # A fork hangs in OpenMP if its thread has used that, so it comes from a new thread.
         self._thread, parent = ThreadPoolExecutor(1), os.getpid()
-        sys.stdout.flush()
+        _flush()
         with theirs:
             self._pid = self._thread.submit(fork).result()
 
-    def ending(self) -> str | None:
-        """How the process has ended, if it has."""
-        if self._status is None:
+    def exit_code(self) -> int | None:
+        """None while it runs, and negative after a signal."""
+        if self._code is None:
             pid, status = os.waitpid(self._pid, os.WNOHANG)
-            if not pid:
-                return None
-            self._status = status
-        code = os.waitstatus_to_exitcode(self._status)
-        return f"exited with {code}" if code >= 0 else f"was killed: {signal.strsignal(-code)}"
+            self._code = os.waitstatus_to_exitcode(status) if pid else None
+        return self._code
 
     def kill(self) -> None:
-        if self._status is None:
+        if self._code is None:
             os.kill(self._pid, signal.SIGKILL)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._pid, signal.SIGKILL)
-        if self._status is None:
+        if self._code is None:
             os.waitpid(self._pid, 0)
-        self.line.close()
+        self.pipe.close()
         self._thread.shutdown()
 
 
-def _become_trials(seat: WorkerContext, parent: int) -> None:
+def _set_up_child(threads: int, parent: int) -> None:
     os.setpgid(0, 0)
     if sys.platform == "linux":  # end with the actor, however that ends
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -187,4 +172,9 @@ def _become_trials(seat: WorkerContext, parent: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     os.environ["DISTOPT_TRIAL"] = "1"
-    torch.set_num_threads(seat.threads)
+    torch.set_num_threads(threads)
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()

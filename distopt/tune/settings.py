@@ -72,11 +72,17 @@ class TrialSettings(SearchSettings):
             raise InputError(f"{given.title()} trains a network by its gradients. Use it with fit.")
         if self.trial_gpus and self.gpus == 0:
             raise InputError(f"trial_gpus={self.trial_gpus:g} needs a GPU, and gpus=0 allows none.")
+        if self.objective is None and self.maximize:
+            raise InputError("maximize needs an objective: CNNs are ranked by validation loss.")
+        if self.objective is not None and (names := self.model_fields_set.intersection(DATA)):
+            raise InputError(f"{min(names)} belongs to the ready CNN search, with no objective.")
         own = {name: getattr(given, name) for name in given.model_fields_set}
         update: dict[str, Any] = {
             "algorithm": type(given)(**STEPS | own).on("function"),
             "population": self.size(max(POPULATION, given.smallest)),
         }
+        if self.objective is None and self.data is None:
+            update["data"] = "sample"
         if self.guided is None:
             update["guided"] = "algorithm" not in self.model_fields_set
         if not (self.generations or self.evaluations or self.seconds):

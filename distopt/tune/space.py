@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from distopt.errors import InputError
 from distopt.names import unknown
 
-MOST_PARAMETERS = 1000
-LARGEST_INT = 1 << 48
+MAX_PARAMETERS = 1000
+MAX_INT = 1 << 48
 """Up to here, every whole number has a search coordinate of its own."""
 
-Codes = dict[str, float]
-"""The parameters that exist in a trial, by name: a number itself, or the index of a choice."""
+Codes = tuple[tuple[str, float], ...]
+"""What identifies a trial: each parameter that exists, with its number or its choice's index."""
 
 
 @dataclass(frozen=True)
@@ -38,18 +38,18 @@ class Float:
 
     def __post_init__(self) -> None:
         shown = f"{type(self).__name__}({self.low!r:.40}, {self.high!r:.40})"
-        if fault := self._fault():
-            raise InputError(f"{shown} needs {fault}.")
+        if unmet := self._unmet():
+            raise InputError(f"{shown} needs {unmet}.")
         if self.low > self.high:
             raise InputError(f"{shown} needs low <= high.")
         if self.log and self.low <= 0:
             raise InputError(f"{shown} needs low > 0 for log=True.")
 
-    def code(self, share: float) -> float:
-        """The code that lies `share` of the way through the range."""
-        if share in (0, 1):  # exactly, whatever exp and log would round to
-            return float(self.high if share else self.low)
-        return float(min(max(self._along(share, 0), self.low), self.high))
+    def code(self, fraction: float) -> float:
+        """The code that lies `fraction` of the way through the range."""
+        if fraction in (0, 1):  # exactly, whatever exp and log would round to
+            return float(self.high if fraction else self.low)
+        return float(min(max(self._interpolate(fraction, 0), self.low), self.high))
 
     def value(self, code: float) -> Any:
         return code
@@ -57,13 +57,13 @@ class Float:
     def allows(self, value: Any) -> bool:
         return isinstance(value, Real) and self.low <= float(value) <= self.high
 
-    def _along(self, share: float, margin: float) -> float:
+    def _interpolate(self, fraction: float, margin: float) -> float:
         low, high = self.low - margin, self.high + margin
         if self.log:
-            return math.exp((1 - share) * math.log(low) + share * math.log(high))
-        return (1 - share) * low + share * high
+            return math.exp((1 - fraction) * math.log(low) + fraction * math.log(high))
+        return (1 - fraction) * low + fraction * high
 
-    def _fault(self) -> str | None:
+    def _unmet(self) -> str | None:
         fine = all(isinstance(end, Real) and abs(end) < 1e300 for end in (self.low, self.high))
         return None if fine else "two finite numbers"
 
@@ -72,12 +72,12 @@ class Float:
 class Int(Float):
     """A whole number from `low` to `high`, both included. `log` and `when` are as for `Float`."""
 
-    def code(self, share: float) -> float:
-        return int(min(max(round(self._along(share, 0.5)), self.low), self.high))
+    def code(self, fraction: float) -> float:
+        return int(min(max(round(self._interpolate(fraction, 0.5)), self.low), self.high))
 
-    def _fault(self) -> str | None:
+    def _unmet(self) -> str | None:
         ends = self.low, self.high
-        fine = all(isinstance(end, Integral) and abs(int(end)) <= LARGEST_INT for end in ends)
+        fine = all(isinstance(end, Integral) and abs(int(end)) <= MAX_INT for end in ends)
         return None if fine else "two whole numbers of at most 2**48"
 
 
@@ -95,8 +95,8 @@ class Choice:
         if not (ordered and isinstance(self.values, Collection) and len(self.values)):
             raise InputError(f"Choice needs a list of values, not {self.values!r:.60}.")
 
-    def code(self, share: float) -> float:
-        return min(int(share * len(self.values)), len(self.values) - 1)
+    def code(self, fraction: float) -> float:
+        return min(int(fraction * len(self.values)), len(self.values) - 1)
 
     def value(self, code: float) -> Any:
         return self.values[int(code)]
@@ -112,13 +112,13 @@ class Space:
     """Named parameters, with one search coordinate from -1 to 1 for each."""
 
     def __init__(self, parameters: Mapping[str, Any]) -> None:
-        if not isinstance(parameters, Mapping) or not 0 < len(parameters) <= MOST_PARAMETERS:
+        if not isinstance(parameters, Mapping) or not 0 < len(parameters) <= MAX_PARAMETERS:
             raise InputError(
-                f"A space maps 1 to {MOST_PARAMETERS} names to Float, Int or Choice. "
+                f"A space maps 1 to {MAX_PARAMETERS} names to Float, Int or Choice. "
                 f"This is {parameters!r:.60}."
             )
         self.parameters = {name: _parameter(name, spec) for name, spec in parameters.items()}
-        self._conditions = {name: self._checked(name) for name in self.parameters}
+        self._conditions = {name: self._conditions_of(name) for name in self.parameters}
         try:
             self._order = list(TopologicalSorter(self._conditions).static_order())
         except CycleError as error:
@@ -127,15 +127,15 @@ class Space:
 
     def decode(self, row: Sequence[float]) -> Codes:
         """Rows that differ only in parameters that do not exist give equal codes."""
-        shares = {name: (x + 1) / 2 for name, x in zip(self.parameters, row, strict=True)}
-        codes: Codes = {}
+        fractions = {name: (x + 1) / 2 for name, x in zip(self.parameters, row, strict=True)}
+        codes: dict[str, float] = {}
         for name in self._order:
             if all(
                 parent in codes and _holds(test, self.parameters[parent].value(codes[parent]))
                 for parent, test in self._conditions[name].items()
             ):
-                codes[name] = self.parameters[name].code(shares[name])
-        return {name: codes[name] for name in self.parameters if name in codes}
+                codes[name] = self.parameters[name].code(fractions[name])
+        return tuple((name, codes[name]) for name in self.parameters if name in codes)
 
     def values(self, codes: Codes) -> dict[str, Any]:
         """The objective's arguments. It may change them, and no other trial will notice."""
@@ -143,13 +143,13 @@ class Space:
 
     def originals(self, codes: Codes) -> dict[str, Any]:
         """The same values, as the space holds them."""
-        return {name: self.parameters[name].value(code) for name, code in codes.items()}
+        return {name: self.parameters[name].value(code) for name, code in codes}
 
     def tables(self) -> dict[str, dict[str, Any]]:
         """The space as a settings file spells it."""
         return {name: _table(parameter) for name, parameter in self.parameters.items()}
 
-    def _checked(self, name: str) -> Mapping[str, Any]:
+    def _conditions_of(self, name: str) -> Mapping[str, Any]:
         when = self.parameters[name].when or {}
         if not isinstance(when, Mapping):
             raise InputError(

@@ -1,33 +1,40 @@
-"""A search's record of finished trials: `trials.jsonl`, and a TensorBoard run for each."""
+"""A search's record: `trials.jsonl`, a TensorBoard run for each trial, and the best one's model."""
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
+import torch
+
+from distopt.report import signed
 from distopt.runs.folder import RunFolder
 from distopt.runs.journal import Journal
 from distopt.runs.storage import to_json
-from distopt.tune.runner import Outcome
+from distopt.tune.runner import TrialResult
 from distopt.tune.space import Codes, Space, label
 
 TRIALS = "trials.jsonl"
-Key = tuple[tuple[str, float], ...]
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One run of the objective."""
+    """One call of the objective."""
 
     number: int
+    """Counted from 0, in the order in which the algorithm proposed them."""
     params: dict[str, Any]
+    """The objective's keyword arguments."""
     loss: float | None
     """None unless the `state` is `done`."""
     state: str
     """`done`, `failed` (it raised, or its loss is not finite), `timeout` or `crashed`."""
     seconds: float
+    """How long it ran."""
     metrics: dict[str, float]
+    """The other numbers in the dict that the objective returned."""
     error: str | None = field(repr=False)
     """One line that says what went wrong, and then any traceback."""
 
@@ -35,107 +42,108 @@ class Trial:
         """As JSON values."""
         return vars(self) | {"params": {name: label(each) for name, each in self.params.items()}}
 
+    def describe(self) -> str:
+        """Its parameters in one line."""
+        return " ".join(
+            f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}"
+            for name, value in self.plain()["params"].items()
+        )
 
-def to_line(codes: Codes, trial: Trial) -> bytes:
-    return to_json(trial.plain() | {"codes": codes})
 
+class TrialLog:
+    """Each trial is on disk before the next is handed out. No resume removes one."""
 
-class Trials:
-    """Each trial is on disk before the next is handed out. No rollback removes one."""
-
-    def __init__(self, folder: RunFolder, space: Space, maximize: bool) -> None:
-        self._folder, self._space, self._sign = folder, space, -1 if maximize else 1
-        self._journal = Journal(folder.storage, TRIALS)
-        self.by_key: dict[Key, Trial] = {}
-        self.best: Trial | None = None
+    def __init__(
+        self,
+        folder: RunFolder,
+        space: Space,
+        maximize: bool,
+        write_config: Callable[[Trial | None], None],
+    ) -> None:
+        self.folder, self.space, self._maximize = folder, space, maximize
+        self.write_config = write_config
+        """Writes `config.json`, which names the model of the best trial."""
+        self.by_codes: dict[Codes, Trial] = {}
         self.numbers: set[int] = set()
-        self._gap = 0  # every number below it is taken
+        self.best: Trial | None = None
         self.damaged = 0
         """Lines that could not be read."""
-        self._read()
+        self._journal = Journal(folder.storage, TRIALS)
+        self._journal.file.seek(0)
+        lines = [line for line in self._journal.file if line.endswith(b"\n")]  # a kill tears one
+        self._journal.truncate(sum(map(len, lines)))
+        for found in map(self._parse, lines):
+            if found:
+                self._index(*found)
+            else:
+                self.damaged += 1
+        # The saved model carries its trial's line, so that no worse trial can take its place.
+        found = folder.has_model() and self._parse(folder.read_model()[1].get("line", ""))
+        if found and found[1].number not in self.numbers:
+            self._append(*found)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._journal.close()
 
-    def __len__(self) -> int:
-        return len(self.by_key)
-
     def in_order(self) -> list[Trial]:
-        return sorted(self.by_key.values(), key=lambda trial: trial.number)
+        return sorted(self.by_codes.values(), key=lambda trial: trial.number)
 
     def free_numbers(self) -> Iterator[int]:
         """Those of trials that were cut short come first."""
-        while self._gap in self.numbers:
-            self._gap += 1
-        return (number for number in itertools.count(self._gap) if number not in self.numbers)
+        return itertools.filterfalse(self.numbers.__contains__, itertools.count())
 
-    def signed(self, trial: Trial) -> float:
-        """The loss as the algorithms see it: lower is better, and a failure is the worst."""
-        return float("inf") if trial.loss is None else self._sign * trial.loss
+    def add(self, number: int, codes: Codes, result: TrialResult) -> Trial:
+        """The model is written first, so that the best trial on record always has one."""
+        outcome = result.loss, result.state, result.seconds, result.metrics, result.error
+        trial = Trial(number, self.space.originals(codes), *outcome)
+        if result.weights and self._beats_best(trial):
+            state = {name: torch.tensor(value) for name, value in result.weights.items()}
+            line = _to_line(codes, trial).decode()
+            self.folder.write_model(state, {"trial": str(number), "line": line})
+            self.write_config(trial)
+        self._append(codes, trial)
+        if trial is self.best:
+            self.folder.keep()
+        return trial
 
-    def beats_best(self, trial: Trial) -> bool:
-        """Ties go to the lower number, whichever ended first."""
-        if trial.loss is None or self.best is None:
-            return trial.loss is not None
-        return (self.signed(trial), trial.number) < (self.signed(self.best), self.best.number)
-
-    def make(self, number: int, codes: Codes, outcome: Outcome) -> Trial:
-        figures = outcome.loss, outcome.state, outcome.seconds, outcome.metrics, outcome.error
-        return Trial(number, self._space.originals(codes), *figures)
-
-    def add(self, codes: Codes, trial: Trial) -> None:
-        if not self._folder.is_temporary:
-            self._show(trial)
-            with self._folder.storage.writing(TRIALS):
-                self._journal.file.write(to_line(codes, trial))
+    def _append(self, codes: Codes, trial: Trial) -> None:
+        if not self.folder.is_temporary:
+            self._write_events(trial)
+            with self.folder.storage.writing(TRIALS):
+                self._journal.file.write(_to_line(codes, trial))
             self._journal.publish(durably=True)
-        self._keep(codes, trial)
+        self._index(codes, trial)
 
-    def recover(self, text: str) -> None:
-        """Put a copy of a line on record, unless its trial is there."""
-        if (found := self._parse(text.encode())) and found[1].number not in self.numbers:
-            self.add(*found)
-
-    def _keep(self, codes: Codes, trial: Trial) -> None:
-        self.by_key[tuple(codes.items())] = trial
+    def _index(self, codes: Codes, trial: Trial) -> None:
+        self.by_codes[codes] = trial
         self.numbers.add(trial.number)
-        if self.beats_best(trial):
+        if self._beats_best(trial):
             self.best = trial
 
-    def _read(self) -> None:
-        self._journal.file.seek(0)
-        size = 0
-        for text in self._journal.file:
-            if not text.endswith(b"\n"):  # torn by a crash
-                break
-            if found := self._parse(text):
-                self._keep(*found)
-            else:
-                self.damaged += 1
-            size += len(text)
-        self._journal.truncate(size)
+    def _beats_best(self, trial: Trial) -> bool:
+        """Ties go to the lower number, whichever ended first."""
+        ranks = [(signed(it.loss, self._maximize), it.number) for it in (trial, self.best or trial)]
+        return trial.loss is not None and ranks[0] <= ranks[1]
 
-    def _parse(self, text: bytes) -> tuple[Codes, Trial] | None:
+    def _parse(self, text: bytes | str) -> tuple[Codes, Trial] | None:
         try:
             line = json.loads(text)
-            codes = line.pop("codes")
-            return codes, Trial(**line | {"params": self._space.originals(codes)})
+            codes = tuple(line.pop("codes").items())
+            return codes, Trial(**line | {"params": self.space.originals(codes)})
         except (ValueError, TypeError, LookupError, AttributeError):
             return None
 
-    def _show(self, trial: Trial) -> None:
+    def _write_events(self, trial: Trial) -> None:
         from distopt.runs.board import Board
 
-        storage = self._folder.storage.within(f"trials/{trial.number:04}")
-        board = Board(storage, trial.plain()["params"] | {"trial.state": trial.state})
-        board.rewind(-1)
-        try:
-            figures = trial.metrics | {"loss": trial.loss, "seconds": trial.seconds}
-            point: dict[str, Any] = {f"trial/{name}": value for name, value in figures.items()}
-            board.scalars(trial.number, point)
+        storage = self.folder.storage.within(f"trials/{trial.number:04}")
+        metrics: dict[str, Any] = trial.metrics | {"loss": trial.loss, "seconds": trial.seconds}
+        hparams = trial.plain()["params"] | {"trial.state": trial.state}
+        with closing(Board(storage, hparams)) as board:
+            board.rewind(-1)
+            board.scalars(trial.number, {f"trial/{name}": it for name, it in metrics.items()})
             board.publish()
-        finally:
-            board.close()
+
+
+def _to_line(codes: Codes, trial: Trial) -> bytes:
+    return to_json(trial.plain() | {"codes": dict(codes)})

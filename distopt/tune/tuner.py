@@ -1,145 +1,178 @@
-"""A search's trials as a problem for the algorithms, and the driver that lends it the actors.
+"""The loop of a search: ask the algorithm for points, run them as trials, and tell their losses.
 
-A row is a few numbers and a trial is a whole training run. So the rows stay in the driver's
-process, beside the record of trials, and the actors take whichever trial is next.
+The algorithm runs in the driver's process, and the actors take whichever trial is next. So a lost
+actor costs only the trials that were running.
 """
 
-import copy
 import math
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict, replace
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from distopt.algorithms import Algorithm
-from distopt.engine.budget import Budget
-from distopt.engine.coordinator import Coordinator
-from distopt.engine.driver import Driver, RunOutcome
-from distopt.engine.schedule import LOST_GENERATIONS, FunctionSchedule
-from distopt.engine.snapshot import Executor
-from distopt.errors import InputError, RunError
-from distopt.population.handle import BudgetSpent, Population
+from distopt.engine.budget import Anchor
+from distopt.engine.driver import asks_to_stop
+from distopt.engine.schedule import LOST_GENERATIONS, BestLoss
+from distopt.engine.snapshot import CheckpointTimer
+from distopt.errors import RunError
 from distopt.population.rng import generator
-from distopt.population.shard import Shard
 from distopt.population.workers import WorkerContext
-from distopt.report import Report
-from distopt.runtime.local import LocalExecutor
-from distopt.runtime.placement import wants_gpus
-from distopt.runtime.signals import Signals
-from distopt.tune.parzen import FEWEST, ParzenSampler, place
-from distopt.tune.runner import Outcome
+from distopt.report import Report, sign, signed
+from distopt.runs.checkpoints import latest_checkpoint, save_checkpoint
+from distopt.runs.log import RunLog
+from distopt.runs.progress import Progress
+from distopt.runtime.executor import Executor, Handle
+from distopt.runtime.signals import Interrupted
+from distopt.runtime.supervisor import Supervisor
+from distopt.tune.parzen import STARTUP_TRIALS, ParzenSampler, features
+from distopt.tune.runner import TrialResult, TrialRunner
 from distopt.tune.settings import TrialSettings
-from distopt.tune.space import Codes, Space
-from distopt.tune.trials import Key, Trials
-
-if TYPE_CHECKING:
-    from distopt.runtime.cluster import Cluster
+from distopt.tune.space import Codes
+from distopt.tune.stepper import Parts, Stepper
+from distopt.tune.trials import TRIALS, TrialLog
 
 RESTART_AFTER = 3
 """Generations in a row without a new trial, after which the agents are scattered again."""
 EXHAUSTED_AFTER = 150
 """The same, after which the space is taken to hold no new trial."""
+SHOWN_FAILURES = 3
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.005, 0.2
+_TOTALS = ("generation", "evaluations", "seconds", "progress")
+
+Runners = list[Handle[TrialRunner]]
 
 
-@dataclass
-class TrialProblem:
-    """Scores rows by their trials, and runs those that are not on record yet."""
+class Tuner:
+    """It goes on from the last checkpoint. Trials that ended after that are looked up."""
 
-    space: Space
-    trials: Trials
-    budget: Budget
-    signals: Signals
-    record: Callable[[int, Codes, Outcome], None]
-    stopped_by: str | None = None
-    seen: dict[int, np.ndarray] = field(default_factory=dict)
-    """The trials that the algorithm has been told of, each as its place and then its signed loss.
-    After a rollback, the record has more."""
-    idle: int = 0
-    """Generations since the last new one; -1 during a generation that has had one."""
+    def __init__(
+        self,
+        settings: TrialSettings,
+        trials: TrialLog,
+        log: RunLog,
+        progress: Progress,
+        supervisor: Supervisor,
+    ) -> None:
+        self.settings, self.trials, self.log, self.progress = settings, trials, log, progress
+        self.supervisor, self.signals = supervisor, supervisor.signals
+        self.folder, self.space = trials.folder, trials.space
+        self.budget, self.timer = settings.budget(settings.maximize), CheckpointTimer(0)
+        self.last, self.best, self.anchor = Report(), BestLoss(), Anchor()
+        self.seen: dict[int, np.ndarray] = {}
+        """By number, the trials that the algorithm has been told of: features, then signed loss."""
+        self.idle = 0
+        """Generations since the last new trial; -1 during a generation that has had one."""
+        self.stopped_by: str | None = None
+        self._unsaved: Parts | None = None
+        self._failures, self._origin = 0, 0.0
+        assert settings.population
+        self.stepper = Stepper(
+            settings.algorithm,
+            settings.population,
+            settings.seed,
+            len(self.space.parameters),
+            self._restore(),
+            settings.maximize,
+            self._guide if settings.guided else None,
+        )
 
-    device = torch.device("cpu")
-    dtype = torch.float64
-    bounded = True
+    def run(self, make_runner: Callable[[WorkerContext], TrialRunner]) -> str:
+        """Returns what stopped the search."""
+        try:
+            stopped_by = self.supervisor.run(make_runner, self._run_on)
+        except Interrupted:
+            stopped_by = "signal"
+        finally:
+            self.stepper.close()
+        self._save()
+        return stopped_by
 
-    def use(self, team: Executor, workers: int) -> None:
-        """Begin anew, with a team whose problems are benches."""
-        self._bench = lambda worker, *call: team.call_worker(worker, "call_problem", *call)
-        self._workers = workers
-        self.restore({"shared": {"seen": [], "idle": 0, "seconds": 0.0}})
+    def _run_on(self, executor: Executor[TrialRunner, None]) -> str | None:
+        """Run to the end; or until the cluster has grown, and return None."""
+        self.folder.remove_result()
+        self.trials.write_config(self.trials.best)
+        self.log.rewind(self.last.generation)
+        self.timer.start()
+        self._origin = time.monotonic() - self.last.seconds
+        try:
+            while self.stepper.rows is not None or not self._should_stop():
+                self.signals.interruptible(self._generation, executor.workers)
+                self._end_generation()
+                if not self._should_stop() and self.supervisor.has_grown():
+                    return None
+            return self.stopped_by
+        finally:
+            for runner in executor.workers:
+                with suppress(RunError):  # the processes of a lost actor have ended with it
+                    runner.call(TrialRunner.stop)
 
-    def score(self, rows: Tensor) -> Tensor:
-        keys = [self._key(row) for row in rows.numpy()]
-        known = self.trials.by_key
-        self._run([key for key in dict.fromkeys(keys) if key not in known])
-        for key, row in zip(keys, rows.numpy(), strict=True):
-            if (trial := known.get(key)) and trial.number not in self.seen:
-                self.seen[trial.number] = np.append(
-                    place(self.space, row), self.trials.signed(trial)
-                )
-                self.idle = -1
-        if self.stopped_by:
-            raise BudgetSpent
-        return torch.tensor([self.trials.signed(known[key]) for key in keys], dtype=self.dtype)
+    def _generation(self, runners: Runners) -> None:
+        """Begin one, or go on with the one in which an actor was lost."""
+        stepper, known = self.stepper, self.trials.by_codes
+        if stepper.rows is None:
+            stepper.begin(self.last.progress, self.idle > 0 and self.idle % RESTART_AFTER == 0)
+        while stepper.rows is not None:
+            asked = [self.space.decode(row) for row in stepper.rows.tolist()]
+            self._run_trials(runners, [it for it in dict.fromkeys(asked) if it not in known])
+            for codes, row in zip(asked, stepper.rows, strict=True):
+                if (trial := known.get(codes)) and trial.number not in self.seen:
+                    loss = signed(trial.loss, self.settings.maximize)
+                    self.seen[trial.number] = np.append(features(self.space, row), loss)
+                    self.idle = -1
+            losses = (self.seen[known[codes].number][-1] for codes in asked)
+            stepper.tell(None if self.stopped_by else list(losses))
 
-    def nudge(self, rows: np.ndarray, seed: int) -> np.ndarray:
-        """For each row, its most promising neighbour that would be a new trial."""
-        if len(self.seen) < FEWEST:
-            return rows
-        seen = np.array(list(self.seen.values()))
-        guide = ParzenSampler(self.space, seen[:, :-1], seen[:, -1])
-        rng = generator(seed, "guide", len(seen), self.idle + 1)
-        taken = {key for key, trial in self.trials.by_key.items() if trial.number in self.seen}
-        for row in rows:
-            new = (each for each in guide.neighbours(row, rng) if self._key(each) not in taken)
-            row[:] = next(new, row)
-            taken.add(self._key(row))
-        return rows
-
-    def tally(self) -> tuple[int, float]:
-        return len(self.seen), min((float(it[-1]) for it in self.seen.values()), default=math.inf)
-
-    def stalls(self) -> bool:
-        """At a generation's end: whether the agents are to start afresh."""
+    def _end_generation(self) -> None:
+        """The coordinator's report counts rows. The budget, and so the search's, counts trials."""
+        best = min((float(it[-1]) for it in self.seen.values()), default=math.inf)
+        self.last = report = replace(
+            self.stepper.report,
+            evaluations=len(self.seen),
+            seconds=time.monotonic() - self._origin,
+            validation={"loss": sign(self.settings.maximize) * best} if best < math.inf else {},
+        )
+        report.progress = self.anchor.progress_at(self._spent())
+        self.best.update(best, report.generation)
         self.idle += 1
-        if self.idle >= EXHAUSTED_AFTER:
-            self.stopped_by = "space"
-        return self.idle > 0 and self.idle % RESTART_AFTER == 0
+        self.log.write(report)
+        self.progress.update(report)
+        if not self.stopped_by and not self.folder.is_temporary:  # it was not cut short
+            self._unsaved = self._state()
+        if self.timer.due(0):
+            self._save()
+        if asks_to_stop(self.settings.callbacks, report):
+            self.stopped_by = self.stopped_by or "callback"
 
-    def outcome(self) -> None:
-        """The record of trials is the outcome."""
+    def _should_stop(self) -> bool:
+        spent, best = self.budget.spent(self.last), self.best
+        reasons = {
+            "signal": self.signals.number,
+            "space": self.idle >= EXHAUSTED_AFTER,
+            "failures": self.last.generation >= LOST_GENERATIONS and not self.trials.best,
+        } | {limit: fraction >= 1 for limit, fraction in spent.items()}
+        self.stopped_by = (
+            self.stopped_by
+            or self.budget.judge(best.loss, best.judged - best.generation)
+            or next(filter(reasons.get, reasons), None)
+        )
+        return bool(self.stopped_by)
 
-    def state(self) -> dict[str, Any]:
-        table = np.array([[number, *rest] for number, rest in self.seen.items()])
-        shared = {"seen": table, "idle": self.idle}
-        return {"shared": shared | {"seconds": time.monotonic() - self._origin}}
+    def _spent(self) -> float:
+        return max(self.budget.spent(self.last).values(), default=0.0)
 
-    def restore(self, state: dict[str, Any]) -> None:
-        shared = state["shared"]
-        self.seen, self.idle = {int(row[0]): row[1:] for row in shared["seen"]}, shared["idle"]
-        self._origin, self.stopped_by = time.monotonic() - shared["seconds"], None
+    def _guide(self, rows: np.ndarray) -> None:
+        if len(self.seen) >= STARTUP_TRIALS:
+            seen = np.array(list(self.seen.values()))
+            rng = generator(self.settings.seed, "guide", len(seen), self.idle + 1)
+            taken = {codes for codes, it in self.trials.by_codes.items() if it.number in self.seen}
+            ParzenSampler(self.space, seen[:, :-1], seen[:, -1]).nudge(rows, rng, taken)
 
-    def has_trials_of(self, state: dict[str, Any]) -> bool:
-        """Whether every trial that the algorithm had been told of is still on record."""
-        return {int(row[0]) for row in state["shared"]["seen"]} <= self.trials.numbers
-
-    def release(self) -> None:
-        for worker in range(self._workers):
-            self._bench(worker, "stop")
-
-    def _key(self, row: np.ndarray) -> Key:
-        return tuple(self.space.decode(row.tolist()).items())
-
-    def _run(self, keys: list[Key]) -> None:
-        """Hand each trial to the next free actor. Numbers follow the keys' order, not the clock."""
-        waiting = deque(zip(self.trials.free_numbers(), map(dict, keys), strict=False))
+    def _run_trials(self, runners: Runners, new: list[Codes]) -> None:
+        """Hand each trial to the next free actor. Numbers follow their order, not the clock."""
+        waiting = deque(zip(self.trials.free_numbers(), new, strict=False))
         running: dict[int, tuple[int, Codes]] = {}
         changed = time.monotonic()
         while running or (waiting and not self.stopped_by):
@@ -147,107 +180,68 @@ class TrialProblem:
                 self.stopped_by = "signal"
                 return
             pause = min(max((time.monotonic() - changed) / 20, _SHORTEST_WAIT), _LONGEST_WAIT)
-            for worker in range(self._workers):
-                if worker in running:
-                    outcome = self._bench(worker, "wait", pause / len(running))
+            for rank, runner in enumerate(runners):
+                if rank in running:
+                    result = runner.call(TrialRunner.wait, pause / len(running))
                 elif waiting and self._may_start(len(running)):
-                    running[worker] = waiting.popleft()
-                    outcome = self._bench(worker, "start", *running[worker])
+                    running[rank] = waiting.popleft()
+                    result = runner.call(TrialRunner.start, *running[rank])
                 else:
                     continue
-                if outcome and outcome.error and self.signals.number:
+                if result and result.error and self.signals.number:
                     break  # the signal may have reached the trial too, so it is left to a resume
-                if outcome:
-                    self.record(*running.pop(worker), outcome)
+                if result:
+                    self._record(*running.pop(rank), result)
                     changed = time.monotonic()
 
     def _may_start(self, running: int) -> bool:
-        budget = self.budget
-        if budget.evaluations and len(self.trials) + running >= budget.evaluations:
-            self.stopped_by = "evaluations"
-        elif budget.seconds and time.monotonic() - self._origin >= budget.seconds:
-            self.stopped_by = "seconds"
-        return not self.stopped_by
+        totals = Report(0, len(self.trials.by_codes) + running, 0, time.monotonic() - self._origin)
+        spent = [limit for limit, fraction in self.budget.spent(totals).items() if fraction >= 1]
+        self.stopped_by = spent[0] if spent else None
+        return not spent
 
+    def _record(self, number: int, codes: Codes, result: TrialResult) -> None:
+        trial, notice = self.trials.add(number, codes, result), self.progress.notice
+        self.supervisor.note_progress()
+        if trial is self.trials.best and self.settings.progress:
+            notice(f"Trial {number} leads with {trial.loss:.4g}: {trial.describe()}")
+        if trial.error and self._failures < SHOWN_FAILURES:
+            self._failures += 1
+            notice(f"Trial {number} failed ({trial.describe()}). {trial.error.splitlines()[0]}")
 
-class GuidedShard(Shard):
-    """Moves each row to where the guide nudges it before it is scored."""
+    def _state(self) -> Parts:
+        own = {
+            "seen": np.array([[number, *rest] for number, rest in self.seen.items()]),
+            "idle": self.idle,
+            "recoveries": self.supervisor.recoveries,
+            "totals": {name: getattr(self.last, name) for name in _TOTALS},
+            "standing": asdict(self.best),
+            "budget": asdict(self.budget),
+            "anchor": asdict(self.anchor),
+        }
+        return {"tuner": own, **(self.stepper.state or {})}
 
-    problem: TrialProblem
+    def _save(self) -> None:
+        if parts := self._unsaved:
+            with self.timer.saving():
+                self.log.flush()
+                save_checkpoint(self.folder, parts["tuner"]["totals"]["generation"], parts.items())
+        self._unsaved = None
 
-    def score(self, parts: list[tuple[str, np.ndarray]]) -> Tensor:
-        for slot, agents in parts:
-            rows = np.nan_to_num(self.dump(slot, agents)).clip(-1, 1)
-            self.load(slot, agents, self.problem.nudge(rows, self.tables.seed))
-        return super().score(parts)
-
-
-class TrialSchedule(FunctionSchedule):
-    """Agents that find no new trial start afresh."""
-
-    def before(self, pop: Population, algorithm: Algorithm, report: Report) -> None:
-        pop.allowance = None  # the problem keeps to the budget, since it knows the repeats
-        if self.memory.pop("restart", False):
-            pop.reset(self.width)
-        super().before(pop, algorithm, report)
-
-    def after(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
-        self.memory["restart"] = pop.ask("stalls")
-
-    def finish(self, pop: Population, algorithm: Algorithm, report: Report, budget: Budget) -> None:
-        """The record of trials has the result."""
-
-
-class _Rules(Coordinator):
-    """Reports trials in place of rows, also for a generation that was cut short."""
-
-    def _watch(self, report: Report, evaluations: int) -> None:
-        pop = self.pop
-        report.evaluations, best = pop.ask("tally")
-        pop.evaluations = report.evaluations
-        self.course.standing.update(best, report.generation)
-        if best < math.inf:  # from now on, no run of failures ends the search
-            report.validation = {"loss": -best if self.course.maximize else best}
-            pop.finite_evaluations = 1
-        elif report.generation >= LOST_GENERATIONS:  # unlike points, trials are too dear to go on
-            raise self._all_lost()
-        super()._watch(report, evaluations)
-
-
-class TrialDriver(Driver):
-    """The job's problem is a `TrialRunner`. A lost team costs only the trials that were running."""
-
-    def __init__(self, problem: TrialProblem, settings: TrialSettings, *driver: Any) -> None:
-        super().__init__(*driver)
-        self.problem, self.gpu_share = problem, settings.trial_gpus or 1
-        self.shard = GuidedShard if settings.guided else Shard
-        callbacks = [*self.job.callbacks, lambda _: bool(problem.stopped_by)]
-        self.job = replace(self.job, callbacks=callbacks)
-
-    def _persist(self, cluster: "Cluster") -> RunOutcome:
-        request, nodes = self.job.request, cluster.nodes()
-        cores = max(node.cpus for node in nodes)
-        if (request.threads or 1) > cores and not cluster.autoscaling:
-            raise InputError(
-                f"trial_cpus={request.threads} cannot be met: the largest node has {cores:g} cores."
-            )
-        if request.actors == "auto" and self.gpu_share < 1 and wants_gpus(nodes, request):
-            gpus = max(1, int(sum(node.free_gpus for node in nodes)))
-            actors = min(gpus, request.gpus or gpus) * int(1 / self.gpu_share)
-            self.job = replace(self.job, request=replace(request, actors=actors))
-        return super()._persist(cluster)
-
-    def _lead(self, team: Executor, workers: int, grown: Callable[[], bool]) -> RunOutcome | None:
-        self.problem.use(team, workers)
-        shard = self.shard(self.problem, self.job.search.seed, exact=False)
-        placements = [WorkerContext(threads=torch.get_num_threads())]
-        leader = partial(_Rules, copy.deepcopy(self.job.search))
-        try:
-            with LocalExecutor(placements, None, lambda *_: shard, leader) as rules:
-                ending = super()._lead(rules, 1, grown)
-        finally:
-            with suppress(RunError):  # the processes of a lost actor have ended with it
-                self.problem.release()
-        return ending and replace(
-            ending, actors=workers, stopped_by=self.problem.stopped_by or ending.stopped_by
-        )
+    def _restore(self) -> Parts | None:
+        """Take up the last checkpoint, and return it for the stepper."""
+        if not (checkpoint := latest_checkpoint(self.folder, self.progress.notice)):
+            return None
+        parts: Parts = {name: checkpoint.read(name) for name in checkpoint.names}
+        # Older checkpoints have the same keys, spread over three parts.
+        own = parts.get("tuner") or parts["coordinator"] | parts["run"] | parts["problem"]["shared"]
+        seen = {int(row[0]): row[1:] for row in own["seen"]}
+        if not seen.keys() <= self.trials.numbers:  # starting over costs only the missing trials
+            self.progress.notice(f"Some trials are missing from {TRIALS}, and are run again.")
+            return None
+        self.seen, self.idle, self.supervisor.recoveries = seen, own["idle"], own["recoveries"]
+        self.last, self.best = Report(**own["totals"]), BestLoss(**own["standing"])
+        self.anchor = Anchor(**own["anchor"])
+        if own["budget"] != asdict(self.budget):
+            self.anchor = Anchor(self.last.progress, self._spent())
+        return parts

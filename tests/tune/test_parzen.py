@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 import distopt
 from distopt import Choice, Float, Int
-from distopt.tune.parzen import ParzenSampler, place
+from distopt.tune.parzen import ParzenSampler, features
 from distopt.tune.space import Space
 
 SPACE = Space(
@@ -14,14 +14,14 @@ QUIET = {"actors": 0, "out": False, "progress": False, "evaluations": 12}
 
 
 def guide(rng, loss, count=60):
-    places = np.array([place(SPACE, row) for row in rng.uniform(-1, 1, (count, 3))])
+    places = np.array([features(SPACE, row) for row in rng.uniform(-1, 1, (count, 3))])
     return ParzenSampler(SPACE, places, loss(places))
 
 
 def test_it_leans_toward_the_values_that_did_well():
     rng = np.random.default_rng(0)
     found = guide(rng, lambda places: abs(places[:, 0] - 0.5) + (places[:, 1] != 2))
-    best = [SPACE.decode(found.neighbours(np.zeros(3), rng)[0]) for _ in range(10)]
+    best = [dict(SPACE.decode(found.neighbours(np.zeros(3), rng)[0])) for _ in range(10)]
     assert all(codes["kind"] == 2 and abs(codes["x"] - 0.75) < 0.2 for codes in best)
 
 
