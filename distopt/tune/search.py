@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distopt.api.config import OBJECT, check_stored, plain, plain_settings
+from distopt.api.config import check_stored, plain, plain_settings, refuse_changes
 from distopt.api.settings import HARDWARE, LIMITS
 from distopt.data import Data
 from distopt.errors import InputError, RunError
@@ -189,11 +189,11 @@ def _config(settings: TrialSettings, space: Space, data: Data | None) -> dict[st
 
 
 def _refuse_changes(old: dict[str, Any], config: dict[str, Any]) -> None:
-    for name in sorted((config.keys() & old) - _CHANGEABLE):
-        if name == "fingerprint" and old[name] != config[name]:
-            raise InputError("A resumed search keeps its data, and this data is different.")
-        either = f"{old[name]}{config[name]}" if name == "objective" else ""
-        if old[name] != config[name] and OBJECT not in either:
+    if old.get("fingerprint") != config.get("fingerprint"):
+        raise InputError("A resumed search keeps its data, and this data is different.")
+    refuse_changes(old, config, _CHANGEABLE, "search", "")
+    for name in ("space", "algorithm"):  # trials rest on these, even where they hold objects
+        if old[name] != config[name]:
             raise InputError(f"A resumed search keeps its {name}, which is {old[name]!r:.400}.")
     if list(old["space"]) != list(config["space"]):  # it is the order of a row's numbers
         raise InputError(f"A resumed search keeps its order: {', '.join(old['space'])}.")

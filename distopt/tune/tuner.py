@@ -96,7 +96,7 @@ class Tuner:
         self.trials.write_config(self.trials.best)
         self.log.rewind(self.last.generation)
         self.timer.start()
-        self._origin = time.monotonic() - self.last.seconds
+        self._origin, self.stopped_by = time.monotonic() - self.last.seconds, None
         try:
             while self.stepper.rows is not None or not self._should_stop():
                 self.signals.interruptible(self._generation, executor.workers)
@@ -147,17 +147,13 @@ class Tuner:
             self.stopped_by = self.stopped_by or "callback"
 
     def _should_stop(self) -> bool:
-        spent, best = self.budget.spent(self.last), self.best
-        reasons = {
-            "signal": self.signals.number,
+        reasons = {limit: spent >= 1 for limit, spent in self.budget.spent(self.last).items()} | {
             "space": self.idle >= EXHAUSTED_AFTER,
             "failures": self.last.generation >= LOST_GENERATIONS and not self.trials.best,
-        } | {limit: fraction >= 1 for limit, fraction in spent.items()}
-        self.stopped_by = (
-            self.stopped_by
-            or self.budget.judge(best.loss, best.judged - best.generation)
-            or next(filter(reasons.get, reasons), None)
-        )
+            "signal": bool(self.signals.number),
+        }
+        judged = self.budget.judge(self.best.loss, self.best.judged - self.best.generation)
+        self.stopped_by = self.stopped_by or judged or next(filter(reasons.get, reasons), None)
         return bool(self.stopped_by)
 
     def _spent(self) -> float:
