@@ -140,9 +140,10 @@ class AskTell:
     def _advance(self) -> Tensor:
         """Run the algorithm on the told losses, until it asks for points that have none."""
         try:
-            points = self._box.points(torch.from_numpy(self._next_rows()))
+            rows = self._next_rows()
             room = (self._job.schedule.budget.evaluations or 0) - self.evaluations
-            points = points[:room] if room > 0 else points  # a round ends where the budget does
+            rows = rows[:room] if room > 0 else rows  # a round ends where the budget does
+            points = self._box.points(torch.from_numpy(rows))
             known = points if self._points is None else self._points
             if known.shape != points.shape or not torch.allclose(known, points):
                 raise RunError(

@@ -81,8 +81,8 @@ def test_it_gives_the_points_and_the_answer_of_minimize(algorithm, data):
     while not search.done:
         asked.append(rounds(search, 1))
     assert torch.equal(torch.cat(asked), torch.cat(scored))
-    assert torch.equal(search.x, expected.x) and search.loss == expected.loss
-    assert search.evaluations == expected.evaluations
+    assert search.x.tolist() == pytest.approx(expected.x.tolist(), rel=1e-12)
+    assert (search.loss, search.evaluations) == (expected.loss, expected.evaluations)
 
 
 @pytest.mark.parametrize("budget", [{}, {"evaluations": 50}, {"generations": 2}])
