@@ -35,7 +35,7 @@ _notice = Progress().notice
 def compare(model: Any, data: Any, **settings: Any) -> Comparison:
     """Run each of `algorithms` on each of `seeds` with one budget, and write a report in `out`.
 
-    `model`, `data` and the settings of `fit` apply to every run. `CompareSettings` has the others,
+    `model`, `data` and the settings of `fit` apply to every run. docs/studies.md has the others,
     of which `algorithms` is needed. Called again with the same `out`, it makes the runs that are
     missing or failed, and reports on all that are there. It raises `RunError` if every run fails.
     """

@@ -23,13 +23,19 @@ class EntrySummary:
     """One entry over its seeds. Means are of the runs that finished."""
 
     label: str
+    """Its name in the report."""
     runs: int
+    """The number of runs that finished."""
     failed: int
+    """The number that did not."""
     mean: float | None
+    """Of the ranked metric."""
     low: float | None
+    """The lower end of the mean's 95% interval, which takes two runs."""
     high: float | None
-    """The ranked figure's mean and 95% interval."""
+    """Its upper end."""
     rank: float | None
+    """The mean rank over the seeds that all entries have. 1 is the best."""
     means: dict[str, float | None]
     """Losses, accuracies, `examples`, `gradient_steps` and `seconds`."""
 
@@ -39,28 +45,36 @@ class Comparison:
     """What `compare` returns. `results.json` holds the same."""
 
     out: str | None
+    """The comparison's folder. None with `out=False`."""
     figure: str
-    """What is ranked: `test_accuracy`, `test_loss`, `val_accuracy` or `val_loss`."""
+    """The metric that is ranked: `test_accuracy`, `test_loss`, `val_accuracy` or `val_loss`."""
     maximize: bool
+    """Whether a higher value of it is better."""
     budget: dict[str, float]
+    """The one limit and its amount."""
     summary: list[EntrySummary]
     """The best mean first."""
     friedman: Friedman
+    """The Friedman test's `ranks`, `statistic` and `p`."""
     pairs: list[Pair] = field(repr=False)
+    """A Wilcoxon test for each two entries."""
     notes: list[str]
     """What the tests say, and anything that limits the comparison."""
     runs: list[Run] = field(repr=False)
+    """Each run's `label`, `seed`, `figures`, `error` and validation `curve`."""
     study: Study = field(repr=False)
+    """The shared `settings`, and the `entries` with their own."""
 
     @property
     def title(self) -> str:
-        """The ranked figure, in words."""
+        """The ranked metric, in words."""
         split, metric = self.figure.split("_")
         metric = "score" if self.maximize and metric == "loss" else metric
         return f"{'Test' if split == 'test' else 'Validation'} {metric}"
 
     @property
     def caption(self) -> str:
+        """A sentence that names the metric and the budget."""
         [(limit, amount)] = self.budget.items()
         direction = "higher" if self.maximize else "lower"
         return f"{self.title} after {amount:,.12g} {limit} a run; {direction} is better."

@@ -78,8 +78,8 @@ class TrialLog:
             else:
                 self.damaged += 1
         # The saved model carries its trial's line, so that no worse trial can take its place.
-        found = folder.has_model() and self._parse(folder.read_model()[1].get("line", ""))
-        if found and found[1].number not in self.numbers:
+        saved = folder.read_model()[1].get("line", "") if folder.has_model() else ""
+        if (found := self._parse(saved)) and found[1].number not in self.numbers:
             self._append(*found)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Searches of earlier versions go on. Each was killed in its 28th trial, and is never made again."""
+"""Searches of earlier versions go on. Each was killed in its 28th trial, and is never remade."""
 
 import json
 import shutil
