@@ -137,9 +137,7 @@ class RayExecutor(Executor[W, C]):
     def _add(self, kind: type[A], placement: WorkerPlacement, sources: Sources) -> _Started[A]:
         """Start an actor, or take an idle one that has been given nothing else than this would."""
         variables: dict[str, str | None] = dict.fromkeys(THREAD_VARIABLES, str(placement.threads))
-        variables |= getattr(
-            self._cluster, "actor_variables", {"HOME": os.path.expanduser("~")}
-        ) | {"RAY_IGNORE_UNHANDLED_ERRORS": "1"}
+        variables |= self._cluster.actor_variables | {"RAY_IGNORE_UNHANDLED_ERRORS": "1"}
         if self._allocation.hide_gpus:  # Ray shows all to an actor that has none
             variables["CUDA_VISIBLE_DEVICES"] = ""
 

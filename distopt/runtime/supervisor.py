@@ -88,7 +88,7 @@ class Supervisor:
                         message = f"{fault} Gave up after {self._failures} faults in a row."
                         raise RunError(message) from None
                     self.recoveries += 1
-                    self.notify(f"{fault} Going on from the last checkpoint.")
+                    self.notify(f"{fault} Going on with new actors.")
                 first = False
 
     def note_progress(self) -> None:
