@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from distopt.api.settings import SearchSettings
@@ -106,7 +105,7 @@ def function_job(
         raise InputError(f"{algorithm.title()} trains a network by its gradients. Use it with fit.")
     if not callable(f):
         raise InputError(f"minimize needs a function, not {f!r:.60}.")
-    low, high = _edges(bounds)
+    box = Box.of(bounds)
     size, exact = settings.size(algorithm.populations["function"]), settings.evaluator == "loop"
     request = ResourceRequest(
         actors=settings.actors,
@@ -114,31 +113,12 @@ def function_job(
         device="cpu",
         useful_cores=size,
         threads=1 if exact or settings.actors else None,
-        agent_bytes=8 * len(low) * algorithm.slots,
+        agent_bytes=8 * len(box.low) * algorithm.slots,
     )
     if settings.actors == 0:
         check_memory(request, "cpu")
-    schedule = FunctionSchedule(len(low), algorithm, settings.budget())
-    problem = partial(FunctionProblem, f, Box(low, high), exact)
+    schedule = FunctionSchedule(len(box.low), algorithm, settings.budget())
+    problem = partial(FunctionProblem, f, box, exact)
     return Job(
         schedule, problem, request, settings.seed, exact, settings.address, settings.callbacks
     )
-
-
-def _edges(bounds: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    wanted = (
-        "bounds is a list of finite (low, high) pairs with low <= high, one for each coordinate"
-    )
-    try:
-        box = np.array(bounds, float)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{wanted}: {error}") from error
-    shaped = box.ndim == 2 and box.shape[1] == 2 and len(box)
-    if not shaped or not np.isfinite(box).all() or (box[:, 0] > box[:, 1]).any():
-        raise InputError(f"{wanted}, not {bounds!r:.80}.")
-    if (box[:, 0] == box[:, 1]).all():
-        raise InputError(
-            f"bounds={bounds!r:.80} leaves nothing to search: each pair has low == high. Give a "
-            "(low, high) for each coordinate, as list(zip(lows, highs)) does."
-        )
-    return torch.tensor(box[:, 0]), torch.tensor(box[:, 1])

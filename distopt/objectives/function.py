@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from distopt.errors import InputError
 from distopt.objectives.calling import Caller
 
 LOPSIDED = 1e4
@@ -36,6 +38,26 @@ class Box:
         self._near, self._scale = near[lopsided], scale[lopsided]
         self._inward = torch.where(near == low, 1.0, -1.0)[lopsided]
         self._rate = torch.asinh(STRETCHED * (high - low)[lopsided] / self._scale)
+
+    @classmethod
+    def of(cls, bounds: Any) -> Self:
+        """From the user's `(low, high)` pairs."""
+        wanted = (
+            "bounds is a list of finite (low, high) pairs with low <= high, one for each coordinate"
+        )
+        try:
+            box = np.array(bounds, float)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{wanted}: {error}") from error
+        shaped = box.ndim == 2 and box.shape[1] == 2 and len(box)
+        if not shaped or not np.isfinite(box).all() or (box[:, 0] > box[:, 1]).any():
+            raise InputError(f"{wanted}, not {bounds!r:.80}.")
+        if (box[:, 0] == box[:, 1]).all():
+            raise InputError(
+                f"bounds={bounds!r:.80} leaves nothing to search: each pair has low == high. Give "
+                "a (low, high) for each coordinate, as list(zip(lows, highs)) does."
+            )
+        return cls(torch.tensor(box[:, 0]), torch.tensor(box[:, 1]))
 
     def points(self, rows: Tensor) -> Tensor:
         points = (self.low / 2 + self.high / 2) + rows * (self.high / 2 - self.low / 2)

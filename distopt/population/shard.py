@@ -48,10 +48,17 @@ class Shard(Generic[ProblemT]):
     """The worker that lives in an agent actor. Each verb of a `Population` ends in a method here.
 
     With `exact`, agents are handled one at a time, so that no rounding depends on their company.
+    A `guide` may change bounded rows in place before they are scored.
     """
 
-    def __init__(self, problem: ProblemT, seed: int, exact: bool) -> None:
-        self.problem, self.exact = problem, exact
+    def __init__(
+        self,
+        problem: ProblemT,
+        seed: int,
+        exact: bool,
+        guide: Callable[[np.ndarray], None] | None = None,
+    ) -> None:
+        self.problem, self.exact, self.guide = problem, exact, guide
         self.noise = NoiseTable(seed, problem.device, problem.dtype)
         self.tile = profile_of(problem.device).row_tile
         self.agents, self.width = range(0), 0
@@ -118,7 +125,10 @@ class Shard(Generic[ProblemT]):
         if self.problem.bounded:
             for slot, agents in parts:
                 index = self._index(agents)
-                self.slots[slot][index] = self._read(slot, index).nan_to_num().clamp_(-1, 1)
+                rows = self._read(slot, index).nan_to_num().clamp_(-1, 1)
+                if self.guide:
+                    self.guide(rows.numpy())
+                self.slots[slot][index] = rows
         if sum(len(agents) for _, agents in parts) * self.width <= self.tile:
             return self.problem.score(torch.cat([self._read(s, self._index(a)) for s, a in parts]))
         losses = []

@@ -70,7 +70,7 @@ def test_the_coordinator_is_killed_and_the_logs_only_go_forward(cluster, teams, 
     out, callback = tmp_path / "run", at([5], lambda: kill(teams[-1].coordinator.process))
     fit(actors=2, out=out, callbacks=callback, **EXACT | {"generations": 10})
     [notice] = "".join(capfd.readouterr()).splitlines()
-    assert notice.endswith("Going on from the last checkpoint.")
+    assert notice.endswith("Going on with new actors.")
     result = resume(out, actors=0, generations=16)
     assert result.recoveries == 1
     assert_undisturbed(result)
