@@ -21,7 +21,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import custom_scalars, histogram, image
 
 from distopt.errors import RunError
-from distopt.report import Report, Summaries
+from distopt.report import Report, Summaries, sign
 from distopt.runs.folder import EVENTS
 from distopt.runs.journal import Journal
 from distopt.runs.storage import Storage, to_json
@@ -58,7 +58,7 @@ class Board:
         self._storage = storage
         parent, _, name = storage.location.rpartition("/")  # the table shows an id's start only
         self._hparams = hparams_pb(dict(_flattened(settings)), trial_id=f"{name} in {parent}")
-        self._maximize = bool(settings.get("maximize"))
+        self._sign = sign(bool(settings.get("maximize")))
         self._journal: Journal | None = None
         self._superseded: list[str] = []
         """Files to empty, once the one that has their events is stored."""
@@ -104,7 +104,7 @@ class Board:
         point |= {f"validation/{name}": value for name, value in last.validation.items()}
         if turn := last.handover:
             point |= {f"refiner/{name}": value for name, value in vars(turn).items()}
-            point["refiner/gain"] = (turn.before - turn.after) * (-1 if self._maximize else 1)
+            point["refiner/gain"] = self._sign * (turn.before - turn.after)
         if (seconds := last.seconds - previous.seconds) > 0:
             scored = last.evaluations - previous.evaluations
             point["speed/candidates_per_second"] = scored / seconds

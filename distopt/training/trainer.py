@@ -18,6 +18,7 @@ from distopt.models.calls import outputs_of
 from distopt.models.rbm import RBM
 from distopt.objectives.losses import Objective
 from distopt.population.rng import subseed
+from distopt.report import sign
 from distopt.training.optimizers import ContrastiveDivergence, NewtonCG, twice_differentiable
 from distopt.training.settings import Refiner
 
@@ -153,8 +154,7 @@ class Trainer:
             assert isinstance(module, RBM)
             loss = batch.call(partial(self.optimizer.contrast, module))
         else:
-            value = self.loss(outputs_of(module, batch), batch.targets)
-            loss = -value if self.loss.maximize else value
+            loss = sign(self.loss.maximize) * self.loss(outputs_of(module, batch), batch.targets)
         if self.weight_decay:
             loss = loss + self.weight_decay / 2 * sum(p.square().sum() for p in self.parameters)
         return loss
