@@ -13,7 +13,7 @@ from PIL import Image
 import distopt
 from distopt import cli
 from distopt.cli.words import read_words
-from distopt.engine import driver as loop
+from distopt.runtime import supervisor
 from tests.helpers import TRAIN, same_weights
 
 QUICK = ["actors=0", "generations=3", "population=4", "batch_size=16", "model=mlp"]
@@ -132,7 +132,7 @@ def test_predict_names_the_classes_and_keeps_text_text(run, tmp_path):
 def test_bad_input_exits_2_with_one_message_before_ray_starts(
     run, words, cause, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(loop, "open_cluster", lambda *_: pytest.fail("Ray was started"))
+    monkeypatch.setattr(supervisor, "open_cluster", lambda *_: pytest.fail("Ray was started"))
     status, out, err = run(*words.split())
     assert (status, out, err.count("\n")) == (2, "", 1) and cause in err
     assert not list(tmp_path.iterdir())

@@ -156,7 +156,7 @@ def test_whitened_directions_are_centred_and_uncorrelated():
     inputs = seeded(lambda: torch.randn(512, 6) @ (torch.eye(6) + 0.5) + 5)
     batch = Batch(inputs, torch.zeros(512))
     arrays, _ = whiten(survey(model, batch).layers[0], model, batch, 0)
-    features = inputs @ torch.tensor(arrays["basis"]).T + torch.tensor(arrays["offset"])
+    features = inputs @ torch.tensor(arrays["directions"]).T + torch.tensor(arrays["offset"])
     moments = features.T @ features / 512
     torch.testing.assert_close(moments, torch.diag(moments.diag()), atol=1e-3, rtol=0)
     assert moments.diag().min() > 0.3 and moments.diag().max() < 1.001

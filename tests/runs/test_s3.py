@@ -76,7 +76,7 @@ def bucket(gate):
 
 KILLED = """
 import os, signal, sys, distopt
-from distopt.engine.timer import CheckpointTimer
+from distopt.engine.snapshot import CheckpointTimer
 CheckpointTimer.due = lambda *_: True
 def kill(report):
     if report.generation == 4:
