@@ -1,12 +1,12 @@
 """An open Ray cluster: what it offers, and who gets it."""
 
-import contextlib
 import socket
 import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -16,9 +16,9 @@ import ray
 from distopt import devices
 from distopt.errors import InputError
 from distopt.runtime import placement, tasks
-from distopt.runtime.demand import Demand
 from distopt.runtime.gpus import Gpus
-from distopt.runtime.placement import Allocation, Node, ResourceRequest
+from distopt.runtime.placement import Allocation, Node, ResourceRequest, wants_gpus
+from distopt.runtime.reservation import demand
 
 PROBE_SECONDS = 1.5
 """A node that takes longer to accept a connection counts as cut off."""
@@ -43,14 +43,14 @@ class Cluster:
         self.actor_variables = actor_variables
         """What an actor must set in its environment. None removes a variable."""
         self.users = 0
-        self.cleanup = contextlib.ExitStack()
+        self.cleanup = ExitStack()
         """What `close` undoes."""
         self.address: str = context.gcs_address
         self.driver_node: str = context.get_node_id()
         self.gpus = Gpus(self._give_back)
         self._alias = alias
         self._lock = threading.Lock()
-        # Each thread's last plan. Ray learns of it too late to keep another thread off its cores.
+        # By thread. Ray learns of an allocation too late to keep another thread off its cores.
         self._claims: weakref.WeakValueDictionary[int, Allocation] = weakref.WeakValueDictionary()
         self._next_look = 0.0
 
@@ -67,7 +67,7 @@ class Cluster:
         if address in (self._alias, self.address, "auto"):
             return True
         host, _, port = address.rpartition(":")
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             own = self.address.rpartition(":")[0]
             found = socket.gethostbyname(host)
             return self.address == f"{own if found.startswith('127.') else found}:{port}"
@@ -75,30 +75,8 @@ class Cluster:
 
     def nodes(self) -> list[Node]:
         """The nodes that Ray calls alive, the driver's first, less the GPUs that have failed."""
-        available = _free_resources()
-        nodes = []
-        for record in ray.nodes():
-            if not record["Alive"]:
-                continue
-            total, free = record["Resources"], available.get(record["NodeID"], {})
-            store = total.get("object_store_memory", 0)
-            memory, free_memory = (int(it.get("memory", 0) + store) for it in (total, free))
-            if record["NodeID"] == self.driver_node:
-                memory = min(memory, devices.total_memory())
-                free_memory = min(free_memory, devices.free_memory(devices.device_of("cpu")))
-            nodes.append(
-                Node(
-                    id=record["NodeID"],
-                    host=record["NodeManagerHostname"],
-                    cpus=total.get("CPU", 0),
-                    free_cpus=free.get("CPU", 0),
-                    gpus=total.get("GPU", 0),
-                    free_gpus=free.get("GPU", 0),
-                    memory=memory,
-                    free_memory=free_memory,
-                )
-            )
-        nodes = list(map(self.gpus.usable, nodes))
+        free = _free_resources()
+        nodes = [self._node(it, free.get(it["NodeID"], {})) for it in ray.nodes() if it["Alive"]]
         return sorted(nodes, key=lambda node: (node.id != self.driver_node, node.host, node.id))
 
     def versions(self) -> dict[str, dict[str, Any] | None]:
@@ -108,16 +86,15 @@ class Cluster:
     def reachable(self, nodes: Collection[str], seconds: float = PROBE_SECONDS) -> set[str]:
         """The nodes that accept a connection. Ray calls a lost one alive for up to a minute."""
 
-        def accepts(record: dict[str, Any]) -> bool:
-            door = record["NodeManagerAddress"], record["NodeManagerPort"]
-            with contextlib.suppress(OSError), socket.create_connection(door, seconds):
-                return True
-            return False
+        def id_if_open(record: dict[str, Any]) -> str | None:
+            address = record["NodeManagerAddress"], record["NodeManagerPort"]
+            with suppress(OSError), socket.create_connection(address, seconds):
+                return record["NodeID"]
+            return None
 
         records = [each for each in ray.nodes() if each["Alive"] and each["NodeID"] in nodes]
         with ThreadPoolExecutor(64) as pool:
-            answers = zip(records, pool.map(accepts, records), strict=True)
-            return {record["NodeID"] for record, accepted in answers if accepted}
+            return set(filter(None, pool.map(id_if_open, records)))
 
     def uses_gpus(
         self,
@@ -126,10 +103,10 @@ class Cluster:
         on_wait: Callable[[], None] = lambda: None,
     ) -> bool:
         """Whether a run would go on GPUs. `notify` hears of each that turns out not to work."""
-        with self._turn(on_wait):
-            used = placement.wants_gpus(self.nodes(), request) and placement.wants_gpus(
-                self._offered(request, notify, on_wait), request
-            )
+        used = wants_gpus(self.nodes(), request)
+        if used:
+            with self._locked(on_wait):
+                used = wants_gpus(self._offered(request, notify, on_wait), request)
         if not used and request.device == "auto" and request.gpus is None and self.gpus.faults:
             notify("No GPU of the cluster works, so the run uses its CPUs.")
         return used
@@ -143,78 +120,70 @@ class Cluster:
         on_wait: Callable[[], None] = lambda: None,
         queued: bool = False,
     ) -> Allocation:
-        """Plan a run on the nodes that answer. `lenient` settles for fewer actors than asked.
+        """Allocate from the nodes that answer. `lenient` settles for fewer actors than asked.
 
         Waits up to `deadline` seconds for an autoscaler, for this process's other runs or, if
         `queued`, for any job, and tells `notify` why. `on_wait` is called often meanwhile, and may
         raise to end the wait. Anything else that cannot be met is an InputError within seconds.
         """
         start, told = time.monotonic(), None
-        with Demand() as demand:
+        with ExitStack() as demanded:
             while True:
-                with self._turn(on_wait):
+                with self._locked(on_wait):
                     self._claims.pop(threading.get_ident(), None)
                     nodes, shared = self._offered(request, notify, on_wait), bool(self._claims)
-                    try:
-                        chosen = placement.plan(nodes, request, lenient)
-                    except InputError as error:
-                        shortage = str(error)
-                    else:
-                        if demand.withdraw():  # its tasks may have been on the new nodes just now
+                    found = _allocate(nodes, request, lenient)
+                    if isinstance(found, Allocation):
+                        if told is not None and self.autoscaling:
+                            demanded.close()  # its tasks may have been on the new nodes just now
                             told = None
                             continue
-                        self._claims[threading.get_ident()] = chosen
-                        return chosen
-                busy = _fits([_idle(node) for node in nodes], request, lenient)
+                        self._claims[threading.get_ident()] = found
+                        return found
+                busy = isinstance(_allocate(list(map(_idle, nodes)), request, lenient), Allocation)
                 limit = min(deadline, RELEASE_SECONDS) if busy else 0
                 queued = queued or (busy and self.gpus.checked_elsewhere())
                 if self.autoscaling or (busy and (shared or queued)):
                     limit = deadline
                 waited = time.monotonic() - start
                 if not limit or (told is not None and waited >= limit):
-                    for node in nodes:  # a GPU's memory may be free by the next try
-                        self.gpus.forget(node.id)
+                    self.gpus.cards.clear()  # a GPU's memory may be free by the next try
                     ending = [f"Waited {waited:.0f} s."] if limit else []
-                    raise InputError(" ".join([shortage, *self.gpus.faults, *ending]))
+                    raise InputError(" ".join([found, *self.gpus.faults, *ending]))
                 if told is None or waited - told >= 30:
-                    notify(f"Waiting up to {limit:.0f} s for the cluster. {shortage}")
+                    notify(f"Waiting up to {limit:.0f} s for the cluster. {found}")
                     told = waited
                     if self.autoscaling:
-                        demand.ask(nodes, request)
+                        demanded.close()
+                        demanded.enter_context(demand(nodes, request))
                 on_wait()
                 time.sleep(0.25)
 
-    @contextlib.contextmanager
-    def growing(self, plan: Allocation, request: ResourceRequest) -> Iterator[Callable[[], bool]]:
-        """While a team holds its plan, ask any autoscaler for the rest. Gives `has_grown`."""
-        with Demand() as demand:
-            if self.autoscaling:
-                demand.ask(plan.nodes, request)
-            yield partial(self.has_grown, plan, request)
+    @contextmanager
+    def growing(self, held: Allocation, request: ResourceRequest) -> Iterator[Callable[[], bool]]:
+        """While a run holds an allocation, ask any autoscaler for the rest. Gives `has_grown`."""
+        with demand(held.nodes, request) if self.autoscaling else nullcontext():
+            yield partial(self.has_grown, held, request)
 
-    def has_grown(self, plan: Allocation, request: ResourceRequest) -> bool:
-        """Whether nodes have joined that a new plan would give agents. Cheap to call often."""
+    def has_grown(self, held: Allocation, request: ResourceRequest) -> bool:
+        """Whether nodes have joined that would get agents now. Cheap to call often."""
         if self.private or time.monotonic() < self._next_look:
             return False
         self._next_look = time.monotonic() + GROWTH_SECONDS
-        known = {node.id: node for node in plan.nodes}
-        nodes = self.nodes()
+        known, nodes = {node.id: node for node in held.nodes}, self.nodes()
         joined = {node.id for node in nodes} - known.keys()
         if not joined or not (joined := self.reachable(joined, seconds=0.1)):
             return False
-        # The old nodes count as they were before this run took its share of them.
+        # The old nodes count as they were before this run took its part of them.
         offered = [known.get(node.id, node) for node in nodes if node.id in joined | known.keys()]
-        with contextlib.suppress(InputError):
-            return any(
-                seat.node in joined for seat in placement.plan(offered, request, True).placements
-            )
-        return False
+        found = _allocate(offered, request, lenient=True)
+        return isinstance(found, Allocation) and any(it.node in joined for it in found.placements)
 
-    def release(self, plan: Allocation, stop: Callable[[], None], held: bool = True) -> None:
-        """Stop a plan's actors, and wait until the next plan can count on what they `held`."""
-        self._give_back(plan if held else replace(plan, placements=[]), stop)
+    def release(self, allocation: Allocation, stop: Callable[[], None], held: bool = True) -> None:
+        """Stop an allocation's actors, and wait until the next can count on what they `held`."""
+        self._give_back(allocation if held else replace(allocation, placements=[]), stop)
         with self._lock:
-            for thread in [thread for thread, claim in self._claims.items() if claim is plan]:
+            for thread in [thread for thread, it in self._claims.items() if it is allocation]:
                 del self._claims[thread]
 
     def close(self) -> None:
@@ -222,8 +191,8 @@ class Cluster:
         with self.cleanup:
             self.gpus.close()
 
-    @contextlib.contextmanager
-    def _turn(self, on_wait: Callable[[], None]) -> Iterator[None]:
+    @contextmanager
+    def _locked(self, on_wait: Callable[[], None]) -> Iterator[None]:
         """The lock, which another thread may keep for as long as it checks GPUs."""
         while not self._lock.acquire(timeout=0.25):
             on_wait()
@@ -235,7 +204,7 @@ class Cluster:
     def _offered(
         self, request: ResourceRequest, notify: Callable[[str], None], on_wait: Callable[[], None]
     ) -> list[Node]:
-        """The nodes that answer, less other threads' plans. GPUs that may be wanted are tried."""
+        """The nodes that answer, less other threads' claims. GPUs that may be wanted are tried."""
 
         def answering() -> list[Node]:
             nodes, claims = self.nodes(), list(self._claims.values())
@@ -243,20 +212,30 @@ class Cluster:
             return [_without(node, claims) for node in nodes if node.id in alive]
 
         nodes = answering()
-        if not placement.wants_gpus(nodes, request):
+        if not wants_gpus(nodes, request):
             return nodes
         self.gpus.check(nodes, self.reachable, notify, on_wait)
         known = {node.id for node in nodes}  # one that has just joined is taken up as growth
-        return [self.gpus.tried(node) for node in answering() if node.id in known]
+        return [  # GPUs that came free during the check have not been tried
+            replace(node, free_gpus=min(node.free_gpus, self.gpus.passed(node)))
+            for node in answering()
+            if node.id in known
+        ]
+
+    def _node(self, record: dict[str, Any], free: dict[str, float]) -> Node:
+        total, store = record["Resources"], record["Resources"].get("object_store_memory", 0)
+        memory, free_memory = (int(it.get("memory", 0) + store) for it in (total, free))
+        if record["NodeID"] == self.driver_node:
+            memory = min(memory, devices.total_memory())
+            free_memory = min(free_memory, devices.free_memory(devices.device_of("cpu")))
+        cpus, gpus = ((total.get(name, 0), free.get(name, 0)) for name in ("CPU", "GPU"))
+        names = record["NodeID"], record["NodeManagerHostname"]
+        return self.gpus.usable(Node(*names, *cpus, *gpus, memory, free_memory))
 
     def _ask_each(self, function: Callable[[], Any], seconds: float = 60) -> dict[str, Any]:
         """What a function of `tasks` gives on each node, by id. None for a node that is silent."""
         answers: dict[str, Any] = dict.fromkeys(node.id for node in self.nodes())
-        task = tasks.task(function)
-        asked = {
-            node: task.options(scheduling_strategy=tasks.on_node(node)).remote()
-            for node in self.reachable(answers)
-        }
+        asked = {node: tasks.task(function, node).remote() for node in self.reachable(answers)}
         ray.wait(list(asked.values()), num_returns=len(asked), timeout=seconds)
         for node, answer in asked.items():
             try:
@@ -265,32 +244,29 @@ class Cluster:
                 ray.cancel(answer, force=True)
         return answers
 
-    def _give_back(self, plan: Allocation, stop: Callable[[], None]) -> None:
-        before = {node.id: node for node in plan.nodes}
-        due = {}
+    def _give_back(self, allocation: Allocation, stop: Callable[[], None]) -> None:
+        before = {node.id: node for node in allocation.nodes}
+        due: dict[str, tuple[float, float]] = {}  # the cores and GPUs that will be free again
+
+        def owes(node: Node) -> bool:
+            cpus, gpus = due.get(node.id, (0, 0))
+            return node.free_cpus < cpus - 1e-6 or node.free_gpus < gpus
+
         try:
             for node in self.nodes():
-                cpus, gpus = plan.taken(node.id)
+                cpus, gpus = allocation.taken(node.id)
                 if node.id in before and (cpus or gpus):
                     due[node.id] = (
-                        min(before[node.id].free_cpus, node.free_cpus + cpus) - 1e-6,
+                        min(before[node.id].free_cpus, node.free_cpus + cpus),
                         min(before[node.id].free_gpus, node.free_gpus + gpus, node.gpus),
                     )
         finally:
             stop()
         start = time.monotonic()
         while due and (waited := time.monotonic() - start) < RELEASE_SECONDS:
-            time.sleep(0.01)
-            owing = {
-                node.id
-                for node in self.nodes()
-                if node.id in due
-                and (node.free_cpus < due[node.id][0] or node.free_gpus < due[node.id][1])
-            }
-            if waited > 0.3:
-                time.sleep(0.1)
-                owing = self.reachable(owing, seconds=0.3)
-            due = {node: due[node] for node in owing}
+            time.sleep(0.01 if waited < 0.3 else 0.1)
+            owing = {node.id for node in self.nodes() if owes(node)}
+            due = {it: due[it] for it in (owing if waited < 0.3 else self.reachable(owing, 0.3))}
 
 
 def _free_resources() -> dict[str, dict[str, float]]:
@@ -313,8 +289,9 @@ def _idle(node: Node) -> Node:
     return replace(node, free_cpus=node.cpus, free_gpus=node.gpus, free_memory=node.memory)
 
 
-def _fits(nodes: list[Node], request: ResourceRequest, lenient: bool) -> bool:
-    with contextlib.suppress(InputError):
-        placement.plan(nodes, request, lenient)
-        return True
-    return False
+def _allocate(nodes: list[Node], request: ResourceRequest, lenient: bool) -> Allocation | str:
+    """The allocation, or why there is none."""
+    try:
+        return placement.plan(nodes, request, lenient)
+    except InputError as shortage:
+        return str(shortage)

@@ -83,32 +83,30 @@ class ResourceRequest:
 
 @dataclass(frozen=True)
 class WorkerPlacement(WorkerContext):
-    """A seat on a node of the cluster."""
+    """Where on the cluster an agent actor runs."""
 
     node: str = ""
     host: str = ""
     cpus: float = 0.0
     """The cores reserved for it: a fraction where actors outnumber cores."""
     gpu: int | None = None
-    """Which of the run's GPUs on this node. Seats with the same number share one."""
+    """Which of the run's GPUs on this node. Actors with the same number share one."""
     gpu_bytes: int = 0
-    """What all the seats on its GPU take of its memory, given room."""
+    """What all the actors on its GPU take of its memory, given room."""
 
 
 @dataclass(frozen=True)
 class Allocation:
-    """The seats of a run, and the nodes that they were chosen from."""
+    """Where a run's actors go, and the nodes that they were chosen from."""
 
     placements: list[WorkerPlacement]
     nodes: list[Node]
     hide_gpus: bool = False
 
     def taken(self, node: str) -> tuple[float, int]:
-        """The cores and GPUs that the plan reserves on a node."""
-        placements = [seat for seat in self.placements if seat.node == node]
-        return sum(seat.cpus for seat in placements), len(
-            {seat.gpu for seat in placements} - {None}
-        )
+        """The cores and GPUs that it reserves on a node."""
+        own = [it for it in self.placements if it.node == node]
+        return sum(it.cpus for it in own), len({it.gpu for it in own} - {None})
 
 
 def wants_gpus(nodes: Sequence[Node], request: ResourceRequest) -> bool:
@@ -124,22 +122,22 @@ def plan(nodes: Sequence[Node], request: ResourceRequest, lenient: bool = False)
     If memory is short, `"auto"` starts fewer actors; with `lenient`, so does any request.
     """
     cuda = wants_gpus(nodes, request)
-    devices = _gpus(nodes, request) if cuda else _cores(nodes)
-    packed = request.actors == "auto"
-    if packed and not cuda:
+    devices = _free_devices(nodes, request, cuda)
+    auto = request.actors == "auto"
+    if auto and not cuda:
         each = request.threads or 1
         devices = {node: max(1, cores // each) for node, cores in devices.items()}
         most = request.most_actors(min(sum(devices.values()), max(1, request.useful_cores // each)))
     else:
         most = request.most_actors(sum(devices.values()))
 
-    for count in range(most, 0 if packed or lenient else most - 1, -1):
+    for count in range(most, 0 if auto or lenient else most - 1, -1):
         need = host_bytes(request, count, cuda)
         room = {node: max(0, node.free_memory - request.node_bytes) // need for node in devices}
-        if packed:
+        if auto:
             room = {node: min(room[node], devices[node]) for node in devices}
         if sum(room.values()) >= count:
-            placements = _seats(_deal(count, devices, room), devices, request, cuda)
+            placements = _placements(_deal(count, devices, room), devices, request, cuda)
             shortage = _gpu_shortage(placements, list(devices), request) if cuda else None
             if not shortage:
                 return Allocation(placements, list(nodes), request.hide_gpus)
@@ -159,9 +157,7 @@ def _gpu_shortage(
     """Why the actors cannot fit on their GPUs, if they cannot."""
     each = request.gpu_bytes(len(placements))[0]
     for node in nodes:
-        sharing = max(
-            Counter(it.gpu for it in placements if it.node == node.id).values(), default=0
-        )
+        sharing = sum(it.node == node.id and it.gpu == 0 for it in placements)  # the fullest GPU
         if node.gpu_memory is not None and sharing * each > node.gpu_memory + CONTEXT_BYTES:
             remedy = "fewer actors" if sharing > 1 else "a smaller population"
             return (
@@ -173,34 +169,22 @@ def _gpu_shortage(
     return None
 
 
-def _cores(nodes: Sequence[Node]) -> dict[Node, int]:
-    cores = {node: int(node.free_cpus) for node in nodes if node.free_cpus >= 1}
-    if not cores:
-        raise InputError(f"The run asks for at least one CPU core, and {_offer(nodes)}.")
-    return cores
-
-
-def _gpus(nodes: Sequence[Node], request: ResourceRequest) -> dict[Node, int]:
-    if request.gpus == 0:
+def _free_devices(nodes: Sequence[Node], request: ResourceRequest, cuda: bool) -> dict[Node, int]:
+    """The whole cores or GPUs that the run may take of each node that has any."""
+    if cuda and request.gpus == 0:
         raise InputError('device="cuda" needs a GPU, and gpus=0 allows none.')
-    free = {node: int(node.free_gpus) for node in nodes if node.free_gpus >= 1}
-    if not free:
-        asked = f"gpus={request.gpus}" if request.gpus else f'device="{request.device}"'
-        raise InputError(
-            f'The run asks for a GPU ({asked}), and {_offer(nodes)}. device="cpu" needs none.'
-        )
-    there = sum(free.values())
-    return Counter(_deal(min(there, request.gpus or there), free, free))
-
-
-def _offer(nodes: Sequence[Node]) -> str:
-    return (
+    free = {it: count for it in nodes if (count := int(it.free_gpus if cuda else it.free_cpus))}
+    if free:
+        return Counter(_deal(request.gpus, free, free)) if cuda and request.gpus else free
+    offer = (
         f"the cluster's {len(nodes)} node(s) have "
-        f"{sum(node.gpus for node in nodes):g} GPUs "
-        f"({sum(node.free_gpus for node in nodes):g} free) and "
-        f"{sum(node.cpus for node in nodes):g} cores "
-        f"({sum(node.free_cpus for node in nodes):g} free)"
+        f"{sum(it.gpus for it in nodes):g} GPUs ({sum(it.free_gpus for it in nodes):g} free) and "
+        f"{sum(it.cpus for it in nodes):g} cores ({sum(it.free_cpus for it in nodes):g} free)"
     )
+    if not cuda:
+        raise InputError(f"The run asks for at least one CPU core, and {offer}.")
+    asked = f"gpus={request.gpus}" if request.gpus else f'device="{request.device}"'
+    raise InputError(f'The run asks for a GPU ({asked}), and {offer}. device="cpu" needs none.')
 
 
 def show_bytes(count: int) -> str:
@@ -223,21 +207,21 @@ def _deal(count: int, devices: dict[Node, int], room: dict[Node, int]) -> list[N
     return [turn[-1] for turn in sorted(heapq.nsmallest(count, turns), key=lambda turn: turn[2])]
 
 
-def _seats(
-    homes: list[Node], devices: dict[Node, int], request: ResourceRequest, cuda: bool
+def _placements(
+    dealt: list[Node], devices: dict[Node, int], request: ResourceRequest, cuda: bool
 ) -> list[WorkerPlacement]:
     placements: list[WorkerPlacement] = []
-    each = request.gpu_bytes(len(homes))[1]
-    for node, count in Counter(homes).items():
+    each = request.gpu_bytes(len(dealt))[1]
+    for node, count in Counter(dealt).items():
         threads = int(node.free_cpus) // count
         if cuda:
             threads = min(threads, GPU_THREADS)
         elif request.actors == "auto":
-            threads = min(threads, request.useful_cores // len(homes))
+            threads = min(threads, request.useful_cores // len(dealt))
         threads = request.threads or max(1, threads)
-        share = node.free_cpus / count
+        cores = node.free_cpus / count
         # Ray counts in ten-thousandths, and takes only whole numbers above one.
-        cpus = min(threads, int(share)) if share >= 1 else math.floor(share * 1e4) / 1e4
+        cpus = min(threads, int(cores)) if cores >= 1 else math.floor(cores * 1e4) / 1e4
         for nth in range(count):
             gpu = nth % devices[node]
             placements.append(

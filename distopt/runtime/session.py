@@ -1,7 +1,7 @@
 """Opens a cluster: the one at an address, the caller's own Ray, or a private local one."""
 
 import ctypes
-import importlib
+import importlib.metadata
 import json
 import logging
 import os
@@ -16,6 +16,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -114,10 +115,7 @@ def _join(address: str, cleanup: ExitStack) -> None:
     try:
         if address != "auto":
             _check_head(address)
-        if not any(it.info["name"] == "raylet" for it in psutil.process_iter(["name"])):
-            raise OSError(
-                "this machine is not one of its nodes. Run there, or use `ray job submit`."
-            )
+        _check_node()
         cleanup.enter_context(_connected(address, variables))
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"Cannot join a Ray cluster at {address}: {error}") from None
@@ -128,11 +126,26 @@ def _check_head(address: str) -> None:
     parts = urlsplit(f"//{address}")
     if not parts.hostname or parts.port is None:
         raise ValueError("an address is host:port, or 'auto'")
-    with socket.create_connection((parts.hostname, parts.port), CONNECT_SECONDS) as line:
+    with socket.create_connection((parts.hostname, parts.port), CONNECT_SECONDS) as peer:
         if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
-            line.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
-            if line.recv(4, socket.MSG_WAITALL)[3:] != b"\x04":  # HTTP/2's SETTINGS frame.
+            peer.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+            if peer.recv(4, socket.MSG_WAITALL)[3:] != b"\x04":  # HTTP/2's SETTINGS frame.
                 raise ConnectionError("what answers there is not Ray's head (usually port 6379)")
+
+
+def _check_node() -> None:
+    """Fail at once unless a node runs here, on our Ray. Ray would wait, and may not say why."""
+    processes = psutil.process_iter(["name", "cmdline"])
+    raylets = [(it.info["cmdline"] or [""])[0] for it in processes if it.info["name"] == "raylet"]
+    if not raylets:
+        raise OSError("this machine is not one of its nodes. Run there, or use `ray job submit`.")
+    folders = [program.rpartition("/ray/core/")[0] for program in raylets]
+    theirs = [it.version for it in importlib.metadata.distributions(name="ray", path=folders)]
+    if len(theirs) == len(raylets) and (ours := importlib.metadata.version("ray")) not in theirs:
+        raise OSError(
+            f"it runs Ray {theirs[0]}, and this program has Ray {ours}. They must be the same: "
+            f"`pip install ray=={theirs[0]}`."
+        )
 
 
 def _start_private(cleanup: ExitStack) -> dict[str, str | None]:
@@ -153,7 +166,7 @@ def _start_private(cleanup: ExitStack) -> dict[str, str | None]:
     )
     cleanup.enter_context(supervisor)
     cleanup.callback(supervisor.terminate)  # A fork of this process may hold its input open.
-    with _environment({}), _without_advice():
+    with _contained():
         import ray  # noqa: F401  It loads while the node starts.
 
     assert supervisor.stdout
@@ -171,7 +184,7 @@ def _connected(address: str, variables: Mapping[str, str | None]) -> Iterator[No
 
     Ray has no public way to read its variables again, or to stop printing the cluster's errors.
     """
-    with _environment({}), _without_advice():
+    with _contained():
         import ray
         from ray._private import ray_constants, worker
         from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
@@ -184,61 +197,45 @@ def _connected(address: str, variables: Mapping[str, str | None]) -> Iterator[No
     logger = logging.getLogger("ray")
     level = logger.level
     try:
-        with _environment(variables), _sigterm_kept(), _without_advice():
+        with _contained(variables):
             reread_variables()
+            init = partial(ray.init, address, logging_level=logging.CRITICAL, log_to_driver=False)
             with ThreadPoolExecutor(1) as pool:  # In the main thread, Ray sets a SIGTERM handler.
-                pool.submit(
-                    ray.init, address, logging_level=logging.CRITICAL, log_to_driver=False
-                ).result()
+                pool.submit(init).result()
         worker.global_worker.threads_stopped.set()
         worker.global_worker.gcs_error_subscriber.close()  # type: ignore[attr-defined]
         yield
     finally:
-        with _environment({}), _sigterm_kept():
+        with _contained():
             ray.shutdown()
             reread_variables()
         logger.setLevel(level)
 
 
 @contextmanager
-def _without_advice() -> Iterator[None]:
-    """Older Rays print tips, and in a notebook all ask for ipywidgets, which no run uses."""
-    logger = logging.getLogger("ray.widgets.util")
-    disabled, logger.disabled = logger.disabled, True
+def _contained(variables: Mapping[str, str | None] = {}) -> Iterator[None]:
+    """Set variables for Ray, mute its advice, and afterwards undo what it did to this process."""
+    environment = dict(os.environ)
+    widgets = logging.getLogger("ray.widgets.util")  # In a notebook, it asks for ipywidgets.
+    disabled, widgets.disabled = widgets.disabled, True
+    # Ray's C++ core takes SIGTERM over when it connects, and resets it when it leaves.
+    sigaction = ctypes.CDLL(None).sigaction  # Unlike signal.signal, it works in any thread.
+    sigaction(signal.SIGTERM, None, on_sigterm := ctypes.create_string_buffer(512))
+    _set_variables(variables)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "IProgress not found|Tip: ")
             yield
     finally:
-        logger.disabled = disabled
+        sigaction(signal.SIGTERM, on_sigterm, None)
+        widgets.disabled = disabled
+        changed = environment.items() ^ os.environ.items()
+        _set_variables({name: environment.get(name) for name, _ in changed})
 
 
-@contextmanager
-def _environment(variables: Mapping[str, str | None]) -> Iterator[None]:
-    """Set variables (None removes one), and afterwards undo that and whatever Ray has set."""
-
-    def apply(values: Mapping[str, str | None]) -> None:
-        for name, value in values.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-    before = dict(os.environ)
-    apply(variables)
-    try:
-        yield
-    finally:
-        apply({name: before.get(name) for name, _ in before.items() ^ os.environ.items()})
-
-
-@contextmanager
-def _sigterm_kept() -> Iterator[None]:
-    """Ray's C++ core takes SIGTERM over when it connects, and resets it when it leaves."""
-    sigaction = ctypes.CDLL(None).sigaction  # Unlike signal.signal, it works in any thread.
-    action = ctypes.create_string_buffer(512)
-    sigaction(signal.SIGTERM, None, action)
-    try:
-        yield
-    finally:
-        sigaction(signal.SIGTERM, action, None)
+def _set_variables(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

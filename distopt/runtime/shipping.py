@@ -35,7 +35,7 @@ class _Recorder(cloudpickle.Pickler):
             torch.jit.save(obj, file)
             return torch.jit.load, (io.BytesIO(file.getvalue()),)
         if isinstance(obj, torch.Tensor) and not (obj.is_cpu or obj.is_meta):
-            return _arrived, (
+            return _on_cpu, (
                 obj.detach().cpu(),
                 type(obj) is torch.nn.Parameter,
                 obj.requires_grad,
@@ -52,13 +52,13 @@ class _Recorder(cloudpickle.Pickler):
         return reduced
 
 
-def _arrived(values: torch.Tensor, parameter: bool, requires_grad: bool) -> torch.Tensor:
+def _on_cpu(values: torch.Tensor, parameter: bool, requires_grad: bool) -> torch.Tensor:
     """A tensor of the driver's GPU comes on the CPU: the actor may have another GPU, or none."""
     return torch.nn.Parameter(values, requires_grad) if parameter else values
 
 
 class Shipper:
-    """Pickles for one team, and hands out each module's source once."""
+    """Pickles for one executor, and hands out each module's source once."""
 
     def __init__(self) -> None:
         self._seen = {"__main__"}

@@ -25,10 +25,11 @@ def on_node(node: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node, soft=False)
 
 
-def task(function: Callable[..., Any], **options: Any) -> Any:
-    """A function of this module as a Ray task, which takes no core unless `options` say so."""
-    options.setdefault("num_cpus", 0)
-    return ray.remote(max_calls=1, max_retries=0, **options)(function)
+def task(function: Callable[..., Any], node: str = "", cpus: int = 0, gpus: int = 0) -> Any:
+    """A function of this module as a Ray task, for one node or any."""
+    where: Any = on_node(node) if node else None
+    remote = ray.remote(max_calls=1, max_retries=0)(function)
+    return remote.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=where)
 
 
 def nothing() -> None:
@@ -62,10 +63,8 @@ def runs_autoscaler() -> bool | None:
 
 def versions() -> dict[str, str | None]:
     """Of Python and of what an actor imports, on this host. None for a missing package."""
-    found: dict[str, str | None] = {"python": platform.python_version()}
+    found: dict[str, str | None] = {"python": platform.python_version(), **dict.fromkeys(NEEDED)}
     for package in NEEDED:
-        try:
+        with suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            found[package] = None
     return found

@@ -9,7 +9,7 @@ VARIABLE = "DISTOPT_PATIENCE"
 
 
 class Timeouts:
-    """The limits of one team, in seconds. All are multiples of DISTOPT_PATIENCE."""
+    """The limits of one executor, in seconds. All are multiples of DISTOPT_PATIENCE."""
 
     def __init__(self) -> None:
         text = os.environ.get(VARIABLE, "10")

@@ -22,16 +22,16 @@ ON_CPUS = {"actors": 1, "device": "cpu", "evaluator": "loop", "generations": 2}
 
 @pytest.fixture
 def rivals(cluster, monkeypatch):
-    """Another job takes every core just after the run has planned on them."""
+    """Another job takes every core just after the run was allocated them."""
     taken = []
 
     def place(*args, **options):
-        plan = Cluster.place(cluster, *args, **options)
+        allocation = Cluster.place(cluster, *args, **options)
         if not taken:
-            [node] = plan.nodes
+            [node] = allocation.nodes
             taken.append(Reservation([WorkerPlacement(node=node.id, cpus=node.cpus)]))
             assert taken[0].granted(30)
-        return plan
+        return allocation
 
     monkeypatch.setattr(cluster, "place", place)
     monkeypatch.setattr(Reservation.granted, "__defaults__", (0.5,))
@@ -80,11 +80,11 @@ def test_runs_ask_an_autoscaler_for_what_they_lack_and_hold_none_of_it(cluster, 
 
     def look(_):
         seen.append(settles(lambda: demanded(cluster), {"CPU": 1}))
-        with cluster.growing(plans[0], request):  # a second run, which lacks two cores
+        with cluster.growing(allocations[0], request):  # a second run, which lacks two cores
             seen.append(settles(lambda: demanded(cluster), {"CPU": 3}))
         seen.append(settles(lambda: demanded(cluster), {"CPU": 1}))
 
-    plans = [cluster.place(request)]
+    allocations = [cluster.place(request)]
     settings = {"population": many, "generations": 1, "algorithm": "random", "callbacks": look}
     found = distopt.minimize(lambda x: x.sum(1), [(0, 1)], actors="auto", **settings)
     assert found.generations == 1 and seen == [{"CPU": 1}, {"CPU": 3}, {"CPU": 1}]

@@ -14,7 +14,7 @@ from distopt.devices import gpu
 from distopt.runs.progress import Progress
 from distopt.runtime.cluster import Cluster
 from tests.engine.hazards import Trap, sign, stumble
-from tests.engine.watch import watching
+from tests.engine.watch import processes, watching
 from tests.helpers import fit, images, seeded, tiny_cnn
 
 without_gpu = pytest.mark.skipif(gpu().is_available(), reason="this machine has a GPU")
@@ -67,7 +67,7 @@ def test_five_runs_give_everything_back_to_the_callers_ray(cluster, teams, monke
     run()
     assert ray.is_initialized()
     assert all(node.free_cpus == node.cpus for node in cluster.nodes())
-    pids = {it.pid for team in teams for it in (*team.pids.workers, team.pids.coordinator)}
+    pids = {it.pid for executor in teams for it in processes(executor)}
     left = [process for process in psutil.process_iter() if process.pid in pids]
     assert pids and not psutil.wait_procs(left, timeout=30)[1]
     for _ in range(300):
@@ -83,7 +83,7 @@ def test_memory_stays_flat_over_2000_generations(cluster, monkeypatch):
     def measure(_, report):
         if report.generation in (300, 2000):
             objects.append(stored_objects(cluster))
-            pids = [it.pid for it in (*teams[-1].pids.workers, teams[-1].pids.coordinator)]
+            pids = [it.pid for it in processes(teams[-1])]
             infos = [psutil.Process(pid).memory_info() for pid in (None, *pids)]
             heaps.append([info.rss - info.shared for info in infos])
 

@@ -35,8 +35,8 @@ def test_a_bad_gpu_does_not_condemn_a_busy_one(actors_run, cluster):
 def test_a_run_waits_for_another_that_is_checking_the_gpus(actors_run, cluster):
     actors_run()
     other_job, told = take(cluster, 2, "check"), []
-    plan = cluster.place(ALL, told.append, on_wait=other_job.cancel)
-    assert told[0].startswith("Waiting up to 600 s") and plan.placements
+    allocation = cluster.place(ALL, told.append, on_wait=other_job.cancel)
+    assert told[0].startswith("Waiting up to 600 s") and allocation.placements
 
 
 def test_a_signal_ends_a_check_that_hangs_and_frees_the_gpus(actors_run, cluster):

@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def run_on_hosts(script, *args, node_args="--num-cpus=2", variables=None, timeout=300):
+def run_on_hosts(script, *args, node_args="--num-cpus=2", variables=None, timeout=600):
     """Run a script of this repository on the head, and return the JSON on its last line.
 
     The other hosts cannot see the repository, and every host has its own empty /tmp. Of

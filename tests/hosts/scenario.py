@@ -16,8 +16,8 @@ from torch import nn
 
 import distopt
 from distopt.engine.samples import take_samples
-from distopt.runtime.executor import RayExecutor
 from distopt.runtime.placement import ResourceRequest
+from distopt.runtime.ray_executor import RayExecutor
 from distopt.runtime.session import open_cluster
 from tests.engine.watch import demanded, saving_every, settles, watching
 from tests.gpu import simulated
@@ -53,37 +53,39 @@ def model():
     return seeded(lambda: nn.Sequential(Stem(1, 4, 3, padding=1), Pool(), notebook["Head"](64, 3)))
 
 
-def hosts(team):
-    return sorted({process.host for process in team.pids.workers})
+def hosts(executor):
+    return sorted({it.process.host for it in executor.workers})
 
 
 def look_around(*_):
     return socket.gethostname(), os.path.exists(toys.__file__), os.getenv("CUDA_VISIBLE_DEVICES")
 
 
-def lend_from_host3(crew):
+def lend_from_host3(workers):
     """To the two actors on host2. The first three are on host1."""
     for _ in range(LOANS):
-        _, parcel = crew.send(5, [], [], True)
-        crew.collect([crew.send(i, [toys.absorb], [parcel], False)[0] for i in (3, 4)])
+        _, ref = workers.send(5, [], [], True)
+        workers.collect([workers.send(i, [toys.absorb], [ref], False)[0] for i in (3, 4)])
 
 
-def refusals(team):
+def refusals(executor):
     """Of a mapped file that host1 has, host2 has with other values, and host3 has not."""
     path, labels = "/tmp/inputs.npy", np.arange(100) % 2
     inputs = np.random.default_rng(0).random((100, 4), np.float32)
     np.save(path, inputs)
-    team.call_worker(3, "do", lambda _: np.save(path, inputs[::-1]))
+    executor.workers[3].call(lambda _: np.save(path, inputs[::-1]))
     with mock.patch("distopt.data.source.MEMORY_LIMIT", 0):
         sample = take_samples(distopt.data.load_data((np.load(path, "r"), labels)))[0]
     found = []
     for worker in (0, 3, 5):
         try:
-            found.append(team.call_worker(worker, "do", lambda _: sample.verify()))
+            found.append(executor.workers[worker].call(lambda _: sample.verify()))
         except distopt.InputError as error:
             found.append(str(error))
     try:
-        team.call("do", lambda crew: crew.collect([crew.send(5, [divmod], [], False)[0]]))
+        executor.coordinator.call(
+            toys.Boss.do, lambda workers: workers.collect([workers.send(5, [divmod], [], False)[0]])
+        )
     except distopt.RunError as error:
         found.append(str(error))
     return found
@@ -93,16 +95,16 @@ def share_gpus():
     """The GPUs are declared to Ray, and simulated."""
     simulated.reach_actors()
     with open_cluster(None) as cluster:
-        plan = cluster.place(ResourceRequest(6, population=8, gpus=5))
-        with RayExecutor(cluster, plan, None, toys.Holder, toys.Boss) as team:
-            placements = team.call("each", look_around)
+        allocation = cluster.place(ResourceRequest(6, population=8, gpus=5))
+        with RayExecutor(cluster, allocation, toys.Holder, toys.Boss) as executor:
+            placements = executor.coordinator.call(toys.Boss.each, look_around)
             before = [hostctl("bytes", host)[1] for host in (1, 2)]
-            team.call("do", lend_from_host3)
+            executor.coordinator.call(toys.Boss.do, lend_from_host3)
             after = [hostctl("bytes", host)[1] for host in (1, 2)]
-            refused = refusals(team)
+            refused = refusals(executor)
     return {
         "refused": refused,
-        "seats": placements,
+        "actors": placements,
         "received": [(b - a) / LOANS for a, b in zip(before, after, strict=True)],
         "autoscaling": cluster.autoscaling,
         "still connected": ray.is_initialized(),
@@ -121,17 +123,19 @@ def first_driver(findings):
     ]
 
     def disturb(report):
-        history.append(hosts(teams[-1]))
+        history.append(hosts(executors[-1]))
         where, event = script[0]
         if history[-1] != where:
             time.sleep(0.5)  # or the run could be over before it looks for new hosts
         elif history[-5:] == [where] * 5 and event:
             hostctl(*script.pop(0)[1])
         elif history[-5:] == [where] * 5:
-            findings.put(seen | {"teams": list(map(hosts, teams)), "died at": report.generation})
+            findings.put(
+                seen | {"hosts": list(map(hosts, executors)), "died at": report.generation}
+            )
             os.kill(os.getpid(), signal.SIGKILL)
 
-    with watching() as teams, saving_every(3):
+    with watching() as executors, saving_every(3):
         fit(model(), actors=3, out=OUT, callbacks=disturb, **SETTINGS)
 
 
@@ -160,7 +164,7 @@ def main():
     assert not findings.empty(), "the run ended before all its faults had come"
     seen, generations = findings.get(), []
     hostctl("kill", 4)
-    with watching() as teams, open_cluster(None) as cluster:
+    with watching() as executors, open_cluster(None) as cluster:
         result = resume(
             OUT, model=model(), actors=1, callbacks=lambda it: generations.append(it.generation)
         )
@@ -168,7 +172,7 @@ def main():
     expected = fit(model(), **SETTINGS)
     return seen | {
         "demand": demand,
-        "resumed on": hosts(teams[-1]),
+        "resumed on": hosts(executors[-1]),
         "resumed at": generations[0],
         "recoveries": result.recoveries,
         "same weights": same_weights(result.model, expected.model),

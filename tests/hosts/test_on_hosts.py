@@ -17,12 +17,12 @@ def seen():
 
 
 def test_code_reaches_hosts_that_cannot_see_it(seen):
-    sees_folder = {host: sees for host, sees, _ in seen["seats"]}
+    sees_folder = {host: sees for host, sees, _ in seen["actors"]}
     assert sees_folder == {"host1": True, "host2": False, "host3": False}
 
 
 def test_six_actors_share_five_gpus_evenly(seen):
-    gpus = [(host, gpu) for host, _, gpu in seen["seats"]]
+    gpus = [(host, gpu) for host, _, gpu in seen["actors"]]
     assert len(set(gpus)) == 5
     assert [host for host, _ in gpus] == ["host1"] * 3 + ["host2"] * 2 + ["host3"]
     assert {gpu for _, gpu in gpus} == {"0", "1"}
@@ -47,7 +47,7 @@ def test_what_a_killed_driver_asked_of_the_autoscaler_ends_with_it(seen):
 
 
 def test_the_agents_leave_a_killed_host_join_a_late_one_and_leave_one_that_is_cut_off(seen):
-    assert [hosts for hosts, _ in groupby(seen["teams"])] == [
+    assert [hosts for hosts, _ in groupby(seen["hosts"])] == [
         ["host1", "host2", "host3"],
         ["host1", "host2"],
         ["host1", "host2", "host4"],

@@ -19,6 +19,7 @@ if [[ $$ != 1 ]]; then  # Become PID 1 of a new namespace: when we exit, all of 
         env -i "${keep[@]}" VENV="$venv" PATH="$venv/bin:/run/bin:/usr/sbin:/usr/bin" \
         LANG=C.UTF-8 PYTHONPATH="$PWD" HOME=/run/home RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL= \
         RAY_AUTH_TOKEN="$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')" \
+        RAY_AUTH_MODE=token RAY_enable_worker_prestart=0 RAY_prestart_worker_first_driver=0 \
         RAY_raylet_start_wait_time_s=120 bash "$0" "$@"
     exit
 fi
@@ -30,7 +31,7 @@ on() { nsenter --target "${init[$1]}" --net --pid --mount --uts --wdns="$2" "${@
 
 boot() {
     local n=$1 role=(--address=10.77.0.1:6379) pid
-    [[ $n == 1 ]] && role=(--head --port=6379 --include-dashboard=false)
+    [[ $n == 1 ]] && role=(--head --port=6379 --include-dashboard=false --no-monitor)
     if [[ ! -e /run/netns/host$n ]]; then
         ip netns add "host$n"
         ip link add "port$n" master switch up type veth peer name eth0 netns "host$n"
@@ -47,7 +48,8 @@ boot() {
     pid=$!; disown; read -r < /run/booted
     init[$n]=$(pgrep -P $pid)
     on "$n" / ray start "${role[@]}" --node-ip-address="10.77.0.$n" --resources="{\"host$n\": 100}" \
-        --object-store-memory=1000000000 ${NODE_ARGS:---num-cpus=4} >>/run/log 2>&1 &
+        --object-store-memory=1000000000 --include-log-monitor=false \
+        ${NODE_ARGS:---num-cpus=4} >>/run/log 2>&1 &
 }
 
 serve() {

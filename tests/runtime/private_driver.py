@@ -7,10 +7,9 @@ import threading
 
 import ray  # noqa: F401  Importing it first must not undo the isolation.
 
-from distopt.runtime.executor import RayExecutor
 from distopt.runtime.placement import ResourceRequest
+from distopt.runtime.ray_executor import RayExecutor
 from distopt.runtime.session import open_cluster
-from tests.runtime.toys import Boss, Holder
 
 signals = []
 for number in (signal.SIGINT, signal.SIGTERM):
@@ -18,13 +17,18 @@ for number in (signal.SIGINT, signal.SIGTERM):
 variables = dict(os.environ)
 
 
+def surroundings():
+    return [os.getenv(name) for name in ("HOME", "http_proxy", "https_proxy", "no_proxy")]
+
+
 def run():
     with open_cluster(None) as cluster:
-        plan = cluster.place(ResourceRequest(1, device="cpu"))
-        with RayExecutor(cluster, plan, None, Holder, Boss) as team:
-            print(cluster.address, flush=True)
+        allocation = cluster.place(ResourceRequest(1, device="cpu"))
+        with RayExecutor(cluster, allocation, repr) as executor:
+            print(cluster.address, allocation.nodes[0].cpus, flush=True)
             sys.stdin.readline()
-            print(team.call("follow", 3), flush=True)
+            theirs = executor.workers[0].call(lambda _: surroundings())
+            print(theirs == surroundings() or theirs, flush=True)
 
 
 run()

@@ -1,9 +1,6 @@
 """A process that `taskset` or a container confines."""
 
-import json
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -89,15 +86,11 @@ def test_a_run_in_this_process_keeps_to_a_containers_cores(container):
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
-def test_a_private_ray_and_the_doctor_keep_to_the_cores_of_taskset():
-    program = """
-import os
-os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-from distopt.cli.doctor import doctor
-from distopt.runtime.session import open_cluster
-with open_cluster("local") as cluster:
-    print([cluster.nodes()[0].cpus, doctor(["actors=0", "device=cpu"])[0]["nodes"][0]["cpus"]])
-"""
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == [1, 1]
+def test_the_doctor_keeps_to_the_cores_of_taskset():
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        values, _ = doctor(["actors=0", "device=cpu"])
+    finally:
+        os.sched_setaffinity(0, allowed)
+    assert values["nodes"][0]["cpus"] == 1

@@ -19,7 +19,7 @@ def nodes(*cores, gpus=0, memory=1000 * GB):
 
 
 def shape(chosen):
-    return [(seat.node, seat.threads) for seat in chosen.placements]
+    return [(it.node, it.threads) for it in chosen.placements]
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
@@ -34,24 +34,24 @@ def shape(chosen):
         useful_cores=st.integers(1, 64),
     ),
 )
-def test_a_plan_fits_and_is_even(cores, gpus, request):
+def test_an_allocation_fits_and_is_even(cores, gpus, request):
     cluster = nodes(*cores, gpus=gpus)
     chosen = plan(cluster, request)
-    assert [seat.rank for seat in chosen.placements] == list(range(len(chosen.placements)))
+    assert [it.rank for it in chosen.placements] == list(range(len(chosen.placements)))
     assert 1 <= len(chosen.placements) <= request.population
     if isinstance(request.actors, int):
         assert len(chosen.placements) == min(request.actors, request.population)
     for node in cluster:
-        placements = [seat for seat in chosen.placements if seat.node == node.id]
-        threads = sum(seat.threads for seat in placements)
+        placements = [it for it in chosen.placements if it.node == node.id]
+        threads = sum(it.threads for it in placements)
         assert chosen.taken(node.id)[0] <= node.cpus + 1e-9
         assert threads <= max(node.cpus, len(placements))
-        assert all(seat.host_threads == threads for seat in placements)
+        assert all(it.host_threads == threads for it in placements)
         if gpus:
-            per_gpu = [sum(seat.gpu == gpu for seat in placements) for gpu in range(gpus)]
+            per_gpu = [sum(it.gpu == gpu for it in placements) for gpu in range(gpus)]
             assert sum(per_gpu) == len(placements) and max(per_gpu) - min(per_gpu) <= 1
     if gpus or len(set(cores)) == 1:
-        counts = [sum(seat.node == node.id for seat in chosen.placements) for node in cluster]
+        counts = [sum(it.node == node.id for it in chosen.placements) for node in cluster]
         assert max(counts) - min(counts) <= 1
 
 
@@ -66,12 +66,12 @@ def test_auto_takes_only_the_cores_that_the_work_justifies():
 
 def test_crowded_nodes_are_loaded_by_their_cores():
     placements = plan(nodes(2, 6), ResourceRequest("per-agent", 16)).placements
-    assert Counter(seat.node for seat in placements) == {"n0": 4, "n1": 12}
+    assert Counter(it.node for it in placements) == {"n0": 4, "n1": 12}
 
 
 def test_gpus_is_a_limit_that_is_spread_over_nodes():
     placements = plan(nodes(8, 8, gpus=4), ResourceRequest(population=64, gpus=3)).placements
-    assert [(seat.node, seat.gpu) for seat in placements] == [("n0", 0), ("n0", 1), ("n1", 0)]
+    assert [(it.node, it.gpu) for it in placements] == [("n0", 0), ("n0", 1), ("n1", 0)]
     assert plan(nodes(8, gpus=4), ResourceRequest(gpus=0)).placements[0].device == "cpu"
 
 
@@ -90,7 +90,7 @@ def test_short_memory_means_fewer_actors_or_an_error():
         plan(small, ResourceRequest(8, **sizes))
 
 
-def test_planning_and_local_teams_do_not_import_ray():
+def test_placement_and_local_executors_do_not_import_ray():
     modules = ", ".join(f"distopt.runtime.{m}" for m in ("placement", "session", "faults", "local"))
     code = f"import sys, {modules}; sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -10,6 +10,7 @@ import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import psutil
@@ -46,8 +47,12 @@ sys.addaudithook(audit)
 """As sitecustomize.py, it notes and stops what any Python process tries to send off the host."""
 
 
+def keep_to_one_core():
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
 @contextmanager
-def driver(**more):
+def driver(one_core=False, **more):
     """A driver with its own process group, home and temporary folder, which must end up empty."""
     with tempfile.TemporaryDirectory(dir="/tmp", prefix="t") as folder:
         variables = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
@@ -61,15 +66,17 @@ def driver(**more):
             text=True,
             bufsize=1,
             start_new_session=True,
+            preexec_fn=keep_to_one_core if one_core else None,
         ) as process:
             yield process
         assert os.listdir(folder) == []
 
 
 def ready(process):
+    """The cores that its Ray offers, and its processes."""
     line = process.stdout.readline()
     assert line.startswith("127.0.0.1:"), line + process.communicate("\n\n")[0]
-    return psutil.Process(process.pid).children(recursive=True)
+    return float(line.split()[1]), psutil.Process(process.pid).children(recursive=True)
 
 
 def running(processes):
@@ -91,7 +98,7 @@ def test_a_private_ray_is_quiet_sealed_and_outlasts_signals(tmp_path):
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     with driver(PYTHONPATH=path, CANARY_LOG=str(tmp_path / "log"), no_proxy="*") as process:
         for _ in range(2):
-            family = ready(process)
+            _, family = ready(process)
             everyone = [psutil.Process(process.pid), *family]
             ends = [
                 end
@@ -113,7 +120,7 @@ def test_a_private_ray_is_quiet_sealed_and_outlasts_signals(tmp_path):
             os.killpg(process.pid, signal.SIGINT)
             os.killpg(process.pid, signal.SIGTERM)
             process.stdin.write("\n")
-            assert process.stdout.readline() == "[7.0]\n"
+            assert process.stdout.readline() == "True\n"
         handled, unchanged = process.stdout.read().split()
         assert process.wait() == 0
         assert int(handled) >= 3 and unchanged == "True"
@@ -134,9 +141,10 @@ def test_a_listener_that_other_hosts_could_reach_ends_the_start(monkeypatch):
         check_listeners([process])
 
 
-def test_a_killed_driver_leaves_nothing_behind():
-    with driver() as process:
-        family = ready(process)
+def test_a_private_ray_keeps_to_taskset_and_goes_with_a_killed_driver():
+    with driver(one_core=sys.platform == "linux") as process:
+        cores, family = ready(process)
+        assert cores == 1 or sys.platform != "linux"
         os.killpg(process.pid, signal.SIGKILL)
         for _ in range(600):
             if not running(family):
@@ -159,6 +167,21 @@ def test_an_unusable_address_is_refused(address, unconnected):
         address = address.format(port=closed.getsockname()[1])
         with pytest.raises(InputError, match=address), open_cluster(address):
             pass
+
+
+def test_a_machine_without_a_node_or_with_another_ray_is_told_so(
+    unconnected, monkeypatch, tmp_path
+):
+    processes = []
+    monkeypatch.setattr(psutil, "process_iter", lambda _: processes)
+    with pytest.raises(InputError, match="not one of its nodes"), open_cluster("auto"):
+        pass
+    (tmp_path / "ray-2.1.0.dist-info").mkdir()
+    (tmp_path / "ray-2.1.0.dist-info/METADATA").write_text("Name: ray\nVersion: 2.1.0\n")
+    raylet = f"{tmp_path}/ray/core/src/ray/raylet/raylet"
+    processes.append(SimpleNamespace(info={"name": "raylet", "cmdline": [raylet]}))
+    with pytest.raises(InputError, match=r"runs Ray 2\.1\.0.*ray==2\.1\.0"), open_cluster("auto"):
+        pass
 
 
 def test_a_server_that_is_not_ray_is_refused(unconnected):
