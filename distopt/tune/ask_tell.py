@@ -13,7 +13,7 @@ from torch import Tensor
 from distopt.api.config import check_stored, plain
 from distopt.api.minimize import function_job
 from distopt.errors import InputError, RunError
-from distopt.population.workers import WorkerContext
+from distopt.objectives.function import Box
 from distopt.report import Report
 from distopt.runs import trees
 from distopt.runs.folder import FORMAT, refuse_newer
@@ -54,7 +54,7 @@ class AskTell:
         given = {"population": population, "evaluations": evaluations, "generations": generations}
         # For the checks and defaults of `minimize`. The job's function is never called.
         self._job = function_job(float, bounds, given | {"algorithm": algorithm, "seed": seed})
-        self._box = self._job.make_problem(WorkerContext()).box
+        self._box = Box.of(bounds)
         self._stepper: Stepper | None = None
         self._parts: Parts | None = None  # the algorithm's state as this generation began
         self._losses: list[float] = []  # all that were told since
@@ -158,7 +158,7 @@ class AskTell:
         return known
 
     def _next_rows(self) -> np.ndarray:
-        if not self._stepper:
+        if not self._stepper or self._stepper.pid != os.getpid():  # a fork has no threads
             job, width = self._job, len(self._box.low)
             size, algorithm = job.request.population, job.schedule.algorithm
             self._stepper, self._used = Stepper(algorithm, size, job.seed, width, self._parts), 0

@@ -5,6 +5,7 @@ which hands its rows to the caller and sleeps until it is told. The two never ru
 """
 
 import copy
+import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -24,20 +25,19 @@ from distopt.engine.job import Run
 from distopt.engine.schedule import FunctionSchedule
 from distopt.population.handle import BudgetSpent
 from distopt.population.shard import Shard
-from distopt.population.workers import Command, Exports, WorkerContext
+from distopt.population.workers import WorkerContext
 from distopt.report import Report
 from distopt.runtime.local import LocalExecutor
 
 Parts = dict[str, Any]
 """The parts of a checkpoint, by name."""
-Guide = Callable[[np.ndarray], None]
-"""Changes rows in place before they are asked for."""
 
 
 class Stepper:
     """`begin` a generation, and `tell` the losses of `rows` until there are none.
 
-    Rows are `width` search coordinates, from -1 to 1. The budget is the caller's to keep.
+    Rows are `width` search coordinates, from -1 to 1. `guide` may change them in place before they
+    are asked for. The budget is the caller's to keep.
     """
 
     def __init__(
@@ -48,18 +48,14 @@ class Stepper:
         width: int,
         state: Parts | None = None,
         maximize: bool = False,
-        guide: Guide | None = None,
+        guide: Callable[[np.ndarray], None] | None = None,
     ) -> None:
-        self._channel = _Channel()
+        self._channel, self.pid = _Channel(), os.getpid()
+        schedule = FunctionSchedule(width, algorithm, Budget(), maximize)
         self._run: Run[_Channel] = LocalExecutor(
             [WorkerContext(threads=torch.get_num_threads())],
-            lambda _: _GuidedShard(self._channel, seed, guide),
-            partial(
-                Coordinator,
-                FunctionSchedule(width, algorithm, Budget(), maximize),
-                population,
-                seed,
-            ),
+            lambda _: Shard(self._channel, seed, exact=False, guide=guide),
+            partial(Coordinator, schedule, population, seed),
         )
         if state:
             snapshot.restore(self._run, population, list(state), copy.deepcopy(state).__getitem__)
@@ -146,24 +142,3 @@ class _Channel:
 
     def restore(self, state: dict[str, Any]) -> None:
         """It keeps nothing."""
-
-
-class _GuidedShard(Shard[_Channel]):
-    """Moves agents to where the guide puts them, so that a loss belongs to its row."""
-
-    def __init__(self, channel: _Channel, seed: int, guide: Guide | None) -> None:
-        super().__init__(channel, seed, exact=False)
-        self.guide = guide
-
-    def run(self, commands: Sequence[Command], imports: Exports) -> Any:
-        own = _GuidedShard.score
-        commands = [it._replace(method=own) if it.method is Shard.score else it for it in commands]
-        return super().run(commands, imports)
-
-    def score(self, parts: list[tuple[str, np.ndarray]]) -> Tensor:
-        if self.guide:
-            for slot, agents in parts:
-                rows = np.nan_to_num(self.dump(slot, agents)).clip(-1, 1)
-                self.guide(rows)
-                self.load(slot, agents, rows)
-        return super().score(parts)

@@ -1,6 +1,7 @@
 import copy
 import gc
 import math
+import multiprocessing
 import pickle
 import subprocess
 import sys
@@ -189,6 +190,22 @@ print(search.ask().tolist())"""
     search = pickle.loads(pickle.dumps(search))
     search.tell(range(count))
     assert (done.returncode, done.stdout, done.stderr) == (0, f"{search.ask().tolist()}\n", "")
+
+
+def test_a_forked_process_goes_on():
+    search, context = AskTell(BOUNDS, population=4), multiprocessing.get_context("fork")
+    rounds(search, 2)
+    loss = context.Value("d")
+
+    def go_on():
+        rounds(search, 3)
+        loss.value = search.loss
+
+    child = context.Process(target=go_on, daemon=True)
+    child.start()
+    child.join(60)
+    rounds(search, 3)
+    assert loss.value == search.loss
 
 
 def test_what_cannot_be_continued_is_refused(tmp_path):

@@ -5,6 +5,8 @@ import random
 import signal
 import subprocess
 import sys
+import time
+import warnings
 
 import psutil
 import pytest
@@ -73,6 +75,7 @@ def test_other_limits_and_maximize():
     found = distopt.search(score, space, maximize=True, target=1.99, evaluations=500, **QUIET)
     assert found.stopped_by == "target" and found.best_loss >= 1.99
     assert found.best_metrics == found.best_params
+    assert distopt.search(lambda x: 1, space, patience=2, **QUIET).stopped_by == "patience"
     assert distopt.search(score, space, generations=2, **QUIET).generations == 2
     assert distopt.search(score, space, callbacks=lambda _: True, **QUIET).stopped_by == "callback"
     assert distopt.search(score, space, seconds=0.3, **QUIET).stopped_by in ("seconds", "space")
@@ -137,6 +140,61 @@ def test_actors_share_the_trials_and_a_lost_one_changes_nothing(cluster, tmp_pat
     pids = {int(trial.metrics["pid"]) for trial in found.trials}
     assert len(pids) == 4 and {trial.metrics["threads"] for trial in found.trials} == {1}
     assert not any(psutil.Process(p).status() != "zombie" for p in pids if psutil.pid_exists(p))
+
+
+def test_an_actor_lost_in_the_last_trial_costs_no_trial(cluster, tmp_path):
+    def objective(x):
+        if not (tmp_path / "lost").exists():
+            (tmp_path / "lost").touch()
+            time.sleep(0.2)  # until the other actor has been refused a trial
+            os.kill(os.getppid(), signal.SIGKILL)
+            signal.pause()
+        return x
+
+    found = distopt.search(objective, {"x": Float(0, 1)}, evaluations=2, **QUIET | {"actors": 2})
+    assert (found.evaluations, found.failures, found.recoveries) == (2, 0, 1)
+
+
+def test_a_search_moves_to_new_actors_when_the_cluster_grows(cluster, monkeypatch, capsys):
+    answers = iter([True])
+    monkeypatch.setattr(cluster, "has_grown", lambda *_: next(answers, False))
+    found = distopt.search(lambda **it: len(str(it)), SPACE, **QUIET | {"actors": 1})
+    assert "Nodes have joined" in capsys.readouterr().err and found.recoveries == 0
+    assert story(found) == story(distopt.search(lambda **it: len(str(it)), SPACE, **QUIET))
+
+
+def test_what_a_trial_prints_and_warns_is_shown(cluster, capsys):
+    def objective(n):
+        print(f"trial {n}", file=sys.stderr if n else sys.stdout)
+        warnings.warn("careful", stacklevel=1)
+        return n
+
+    with pytest.warns(UserWarning, match="careful") as warned:
+        distopt.search(objective, {"n": [0, 1]}, evaluations=2, **QUIET | {"actors": 2})
+    shown = capsys.readouterr()
+    assert (shown.out, shown.err, len(warned)) == ("trial 0\n", "trial 1\n", 1)
+
+
+@pytest.mark.parametrize("actors", [0, 1])
+def test_a_signal_ends_a_long_trial_and_a_resume_runs_it(actors, cluster, monkeypatch, tmp_path):
+    monkeypatch.setattr("distopt.runtime.signals.GRACE_SECONDS", 0.2)
+    driver, out = os.getpid(), tmp_path / "s"
+
+    def objective(x):
+        (tmp_path / f"call-{time.time()}").touch()
+        if len(list(tmp_path.glob("call-*"))) == 15:
+            os.kill(driver, signal.SIGTERM)
+            time.sleep(600)
+        return x
+
+    space, settings = {"x": Float(0, 1)}, QUIET | {"actors": actors, "out": out, "resume": True}
+    with pytest.raises(SystemExit, match="143"):
+        distopt.search(objective, space, evaluations=20, **settings)
+    result = json.loads((out / "result.json").read_text())
+    assert (result["stopped_by"], result["evaluations"]) == ("signal", 14)
+    found = distopt.search(objective, space, **settings)
+    assert story(found) == story(distopt.search(lambda x: x, space, evaluations=20, **QUIET))
+    assert len(list(tmp_path.glob("call-*"))) == 21
 
 
 def test_resources_that_the_cluster_lacks_are_refused(cluster):
