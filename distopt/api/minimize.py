@@ -15,8 +15,7 @@ from distopt.engine.schedule import FunctionSchedule
 from distopt.errors import InputError
 from distopt.objectives.function import Box, FunctionProblem, Point
 from distopt.runs.folder import RunFolder
-from distopt.runs.history import History
-from distopt.runs.log import RunLog
+from distopt.runs.log import History, RunLog
 from distopt.runs.progress import Progress
 from distopt.runtime.local import check_memory
 from distopt.runtime.placement import ResourceRequest

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from distopt.runs.history import History
+from distopt.runs.log import History
 
 
 @dataclass(frozen=True)

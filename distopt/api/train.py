@@ -21,8 +21,7 @@ from distopt.models.state import load_tensor_state
 from distopt.profiles import Sizing
 from distopt.runs.checkpoints import has_checkpoint, latest_checkpoint, start_again
 from distopt.runs.folder import RunFolder
-from distopt.runs.history import History
-from distopt.runs.log import RunLog
+from distopt.runs.log import History, RunLog
 from distopt.runs.progress import Progress
 from distopt.runtime.signals import Signals
 

@@ -2,13 +2,15 @@
 
 import sys
 import warnings
-from collections.abc import Callable
-from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 
+import distopt
+from distopt.cli import text
+from distopt.cli.words import read_words
 from distopt.errors import InputError, RunError
+from distopt.names import unknown
 
 app = typer.Typer(
     help="Train neural networks with populations of search agents on Ray.",
@@ -39,7 +41,24 @@ def train(
 
     `distopt settings` lists the keys.
     """
-    _show(_command("train", "train")(words or [], resume), as_json)
+    from distopt.api.settings import Settings
+    from distopt.api.train import finished_result
+    from distopt.runs.folder import RunFolder
+
+    given = read_words(words or [])
+    checked = Settings(**given)
+    if resume and not checked.out:
+        raise InputError("--resume needs out=FOLDER, to know which run to go on with.")
+    if resume and checked.out and RunFolder.holds_run(checked.out):
+        given = {name: getattr(checked, name) for name in given if name != "out"}
+        with RunFolder.open(checked.out) as folder:
+            if stored := finished_result(folder, given):
+                _show(text.run_summary(stored, folder.location), as_json)
+                return
+        result = distopt.resume(checked.out, **given)
+    else:
+        result = distopt.fit(**{"model": checked.model, "data": checked.data} | given)
+    _show(text.run_summary(result.figures(), result.out), as_json)
 
 
 @app.command()
@@ -48,13 +67,26 @@ def resume(run: Run, words: Overrides = None, as_json: Json = False) -> None:
 
     The budget (a total for the whole run), population, data and hardware may change.
     """
-    _show(_command("train", "resume")(run, words or []), as_json)
+    from distopt.runs.folder import RunFolder
+
+    if "space" in RunFolder.open(run).read_config():
+        search_command([f"out={run}", "resume=true", *(words or [])], as_json)
+        return
+    given = read_words(words or [], file=False)
+    if "out" in given:
+        raise InputError("A run is resumed in its own folder, so out cannot be set.")
+    result = distopt.resume(run, **given)
+    _show(text.run_summary(result.figures(), result.out), as_json)
 
 
 @app.command("eval")
 def evaluate(run: Run, words: Overrides = None, as_json: Json = False) -> None:
     """Score a run's model, class by class. The keys are data, model and loss."""
-    _show(_command("saved", "evaluate")(run, words or []), as_json)
+    given, known = read_words(words or [], file=False), ("data", "model", "loss")
+    for key in given.keys() - known:
+        raise unknown("setting", key, known)
+    found = distopt.evaluate(run, **given)
+    _show((found, text.evaluation(found)), as_json)
 
 
 @app.command()
@@ -65,43 +97,52 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Print a run's predictions for new files, as CSV."""
-    _show(_command("saved", "predict")(run, files, model), as_json)
+    rows = distopt.predict(run, files, model)
+    _show(({"predictions": rows}, text.predictions(rows)), as_json)
 
 
-@app.command()
-def search(words: Words = None, as_json: Json = False) -> None:
+@app.command("search")
+def search_command(words: Words = None, as_json: Json = False) -> None:
     """Search hyperparameters and architectures. With no space, those of a CNN.
 
     \b
     distopt search data=fashion-mnist algorithm=de population=8 generations=5 out=runs/s
     """
-    _show(_command("search", "search")(words or []), as_json)
+    from distopt.cli.search import search
+
+    _show(search(words or []), as_json)
 
 
-@app.command()
-def compare(words: Words = None, as_json: Json = False) -> None:
+@app.command("compare")
+def compare_command(words: Words = None, as_json: Json = False) -> None:
     """Compare algorithms over seeds on one budget, and write a report.
 
     \b
     distopt compare algorithms=pso,ga,pso+adam,random,gradient seeds=5 seconds=20 out=runs/c
     """
-    _show(_command("compare", "compare")(words or []), as_json)
+    from distopt.cli.compare import compare
+
+    _show(compare(words or []), as_json)
 
 
 @app.command()
 def algorithms(name: Annotated[str | None, typer.Argument()] = None, as_json: Json = False) -> None:
     """List the algorithms, or show one's settings, defaults, ranges and paper."""
-    _show(_command("reference", "algorithms")(name), as_json)
+    from distopt.cli import reference
+
+    _show(reference.algorithms(name), as_json)
 
 
 @app.command()
 def settings(as_json: Json = False) -> None:
     """List the settings of a run."""
-    _show(_command("reference", "settings")(), as_json)
+    from distopt.cli import reference
+
+    _show(reference.settings(), as_json)
 
 
-@app.command()
-def doctor(
+@app.command("doctor")
+def doctor_command(
     words: Words = None,
     as_json: Json = False,
     test: Annotated[bool, typer.Option("--test", help="Check and time each device.")] = False,
@@ -111,9 +152,10 @@ def doctor(
     With --test, each device also scores the run's model, and is checked against the CPU. Any
     problem then ends the command with 1.
     """
-    values, text = _command("doctor", "doctor")(words or [], test)
-    _show((values, text), as_json)
-    if test and values["problems"]:
+    from distopt.cli.doctor import doctor
+
+    _show(result := doctor(words or [], test), as_json)
+    if test and result[0]["problems"]:
         raise typer.Exit(1)
 
 
@@ -127,12 +169,8 @@ def main() -> None:
         sys.exit(2 if isinstance(error, InputError) else 1)
 
 
-def _command(module: str, name: str) -> Callable[..., tuple[Any, str]]:
-    """A command returns its result twice: as JSON values, and as text."""
-    return getattr(import_module(f"distopt.cli.{module}"), name)
-
-
 def _show(result: tuple[Any, str], as_json: bool) -> None:
+    """A command has its result twice: as JSON values, and as text."""
     if as_json:
         from distopt.runs.storage import to_json
 

@@ -23,8 +23,7 @@ from torch.utils.tensorboard.summary import custom_scalars, histogram, image
 from distopt.errors import RunError
 from distopt.report import Report, Summaries, sign
 from distopt.runs.folder import EVENTS
-from distopt.runs.journal import Journal
-from distopt.runs.storage import Storage, to_json
+from distopt.runs.storage import Journal, Storage, to_json
 
 _REWRITTEN = ("_hparams_/", "custom_scalars__config__", "result/")
 """Tags that a resumed run writes anew."""

@@ -1,16 +1,26 @@
-"""A run's record: a line of `metrics.jsonl` a generation, and TensorBoard's events."""
+"""A run's record: a line of `metrics.jsonl` a generation, and TensorBoard's events.
 
+That file may be gigabytes long and may have damaged lines, so it is never read whole.
+"""
+
+import io
+import mmap
+import os
 import time
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import IO, Any
+
+import pydantic_core
 
 from distopt.report import Moves, Report, Summaries
 from distopt.runs.folder import METRICS, RunFolder
-from distopt.runs.history import History, find_end
-from distopt.runs.journal import Journal
-from distopt.runs.storage import to_json
+from distopt.runs.storage import Journal, to_json
 
+Line = dict[str, Any]
+_TOTALS = ("generation", "evaluations", "seconds")
+_LARGEST_COPY = 1 << 22
 _UPLOAD_SECONDS = 2.0
 _UPLOAD_SHARE = 0.02  # of the run's time, at most, goes into keeping a remote page live
 
@@ -91,7 +101,7 @@ class RunLog(AbstractContextManager["RunLog"]):
             self._board.scalars(max(self._generation, 0), scores)
         self.flush()
 
-    def history(self) -> History:
+    def history(self) -> "History":
         """The lines of `metrics.jsonl`. Call it before `close`."""
         with self._storage.writing(METRICS):
             return History(self._metrics.file)
@@ -131,3 +141,53 @@ def _needs_point(report: Report, last: Report) -> bool:
         or report.progress - last.progress >= 1 / 200  # so that a short run has a full curve
         or report.seconds - last.seconds >= max(0.25, report.seconds / 2000)
     )
+
+
+class History:
+    """A log's lines as they are now, parsed only when they are asked for.
+
+    It outlives the run's folder: a short log is copied, and a long one is held open.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        self._file: IO[bytes]
+        if self._size <= _LARGEST_COPY or isinstance(file, io.BytesIO):
+            self._file = io.BytesIO(file.read())
+        else:
+            self._file = os.fdopen(os.dup(file.fileno()), "rb")
+            weakref.finalize(self, self._file.close)
+
+    def __iter__(self) -> Iterator[Line]:
+        self._file.seek(0)
+        left = self._size
+        while text := self._file.readline(left):
+            left -= len(text)
+            if line := _parse(text):
+                yield line
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._file.seek(0)
+        return History, (io.BytesIO(self._file.read(self._size)),)
+
+
+def find_end(file: IO[bytes], generation: int) -> tuple[int, Line | None]:
+    """The last whole line up to `generation`, and the offset at which it ends."""
+    if end := file.seek(0, os.SEEK_END):  # an empty file cannot be mapped
+        with mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as text:
+            while end:
+                start = text.rfind(b"\n", 0, end - 1) + 1
+                if (line := _parse(text[start:end])) and line["generation"] <= generation:
+                    return end, line
+                end = start
+    return 0, None
+
+
+def _parse(text: bytes) -> Line | None:
+    try:
+        line = pydantic_core.from_json(text)
+        whole = text.endswith(b"\n") and all(line[total] >= 0 for total in _TOTALS)
+    except (ValueError, TypeError, KeyError):
+        return None
+    return line if whole else None

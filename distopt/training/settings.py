@@ -13,7 +13,12 @@ from distopt.training.optimizers import CONTRASTIVE, RECIPES, Recipe
 
 
 class Refiner(Options):
-    """Hands the best agent to a gradient optimiser, and takes the result back."""
+    """Hands the best agent to a gradient optimiser, and takes the result back.
+
+    With `fit(..., refiner=Refiner("adam", lr=1e-3))`, any algorithm becomes a hybrid. The names are
+    gd, sgd, momentum, nesterov, adagrad, adadelta, rmsprop, adam, nadam, lbfgs and newton-cg, and
+    for an RBM cd and pcd. Each has its own defaults for `lr`, `batch_size` and `steps`.
+    """
 
     optimizer: str | Callable[..., Any] = "adam"
     """A name, or a factory `f(parameters)` for a `torch.optim` optimiser, or its `module:name`."""

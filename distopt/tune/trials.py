@@ -11,8 +11,7 @@ import torch
 
 from distopt.report import signed
 from distopt.runs.folder import RunFolder
-from distopt.runs.journal import Journal
-from distopt.runs.storage import to_json
+from distopt.runs.storage import Journal, to_json
 from distopt.tune.runner import TrialResult
 from distopt.tune.space import Codes, Space, label
 

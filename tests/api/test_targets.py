@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 import distopt
-from distopt.cli import saved
+from distopt.cli.text import predictions
 from tests.data.helpers import pictures, write_images
 from tests.helpers import fit, seeded
 
@@ -261,7 +261,7 @@ def test_segmentation(loss, width, masks, tmp_path):
     np.save(tmp_path / "new.npy", IMAGES[:2].numpy())
     rows = distopt.predict(out, tmp_path / "new.npy", model)
     assert rows[1]["class"] == list(map(str, picks[1].tolist()))
-    lines = saved.predict(str(out), [str(tmp_path / "new.npy")], model)[1].splitlines()
+    lines = predictions(distopt.predict(str(out), [str(tmp_path / "new.npy")], model)).splitlines()
     assert len(lines) == 73 and lines[-1].split(",")[1:3] == ["35", rows[1]["class"][35]]
 
 
@@ -297,6 +297,6 @@ def test_odd_file_names_stay_on_one_row_of_the_predictions(tmp_path):
     names = [tmp_path / "a\r=1+1.png", tmp_path / os.fsdecode(b"caf\xe9\n.png")]
     for name in names:
         Image.new("L", (8, 8)).save(name)
-    text = saved.predict(out, list(map(str, names)), None)[1]
+    text = predictions(distopt.predict(out, list(map(str, names)), None))
     rows = list(csv.reader(io.StringIO(text.encode().decode())))
     assert len(text.splitlines()) == 3 and rows[1][0] == f"{tmp_path}/a\\r=1+1.png"

@@ -17,8 +17,7 @@ import distopt
 from distopt.errors import InputError, RunError
 from distopt.runs import locks
 from distopt.runs.folder import RunFolder
-from distopt.runs.journal import Journal
-from distopt.runs.storage import Storage
+from distopt.runs.storage import Journal, Storage
 
 
 @pytest.fixture(autouse=True)

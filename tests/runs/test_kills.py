@@ -1,5 +1,6 @@
 """A kill leaves what is on disk at that instant, so a copy of the folder stands for one."""
 
+import json
 import os
 import random
 import shutil
@@ -9,10 +10,10 @@ import numpy as np
 import pytest
 
 import distopt
-from distopt.cli.train import train
+from distopt.cli import train
 from distopt.engine.driver import Driver
 from distopt.runs import locks
-from distopt.runs.journal import Journal
+from distopt.runs.storage import Journal
 from tests.engine.watch import saving_every
 from tests.helpers import TRAIN, same_weights
 
@@ -57,14 +58,15 @@ def without_syncs_and_renewals(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
-def test_a_run_that_is_killed_at_any_write_ends_as_it_would_have(tmp_path):
+def test_a_run_that_is_killed_at_any_write_ends_as_it_would_have(tmp_path, capsys):
     np.savez(tmp_path / "data.npz", x=TRAIN[0][:60, 0, 0].numpy(), y=TRAIN[1][:60].numpy())
     words = "model=mlp algorithm=es population=2 batch_size=8 actors=0 progress=false layers=all"
     out, rng = tmp_path / "run", random.Random(0)
 
     def run(folder, generations):
         given = [f"data={tmp_path}/data.npz", f"generations={generations}", f"out={folder}"]
-        figures = train([*words.split(), *given], go_on=True)[0]
+        train([*words.split(), *given], as_json=True, resume=True)
+        figures = json.loads(capsys.readouterr().out)
         lines = (folder / "metrics.jsonl").read_bytes().count(b"\n")
         return figures["val_loss"], figures["evaluations"], lines
 

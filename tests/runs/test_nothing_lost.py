@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import distopt
-from distopt.runs.history import find_end
+from distopt.runs.log import find_end
 from distopt.runs.storage import Storage
 from tests.engine.watch import saving_every
 from tests.helpers import VAL, fit, loss_on, resume, same_weights, tiny_cnn, trace
