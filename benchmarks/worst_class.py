@@ -9,7 +9,7 @@ from torch import nn
 
 import distopt
 from distopt.data import load_data
-from distopt.objectives.losses import class_report
+from distopt.objectives import class_report
 from distopt.runtime.session import open_cluster
 
 COMMON = {"metrics": ["worst-class-recall"], "out": False, "progress": False}

@@ -20,7 +20,7 @@ _HOMES = {
     "errors": "DistoptError InputError RunError",
     "population.handle": "Population",
     "population.rows": "Rows",
-    "objectives.losses": "CostMatrix",
+    "objectives": "CostMatrix",
     "training.settings": "Refiner",
     "report": "Report",
 }

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from distopt.objectives.losses import NAMES
+from distopt.objectives import NAMES
 from distopt.training.optimizers import RECIPES
 from docs import generate
 from docs.generate.measured import performance_page, readme

@@ -6,7 +6,7 @@ from typing import Any
 from distopt.blocks.plan import NetworkTask
 from distopt.blocks.problem import NetworkProblem, Trained
 from distopt.engine.job import Hooks, Run, problem_of
-from distopt.models.state import tensor_state
+from distopt.models import tensor_state
 from distopt.report import Summaries
 from distopt.runs.folder import RunFolder
 from distopt.runs.log import RunLog

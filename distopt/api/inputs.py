@@ -1,38 +1,39 @@
-"""The model and the data, which each need to know something of the other."""
+"""A run's model, data and objectives, each checked against the others."""
 
 import warnings
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from distopt.api import targets
 from distopt.api.settings import Settings
-from distopt.data import Batch, Data, Schema, read_data
-from distopt.data.batch import map_inputs, parts
+from distopt.api.targets import choose_schema
+from distopt.data import Batch, Data, Schema
+from distopt.data.examples import ReadOptions
 from distopt.data.load import RawData
-from distopt.data.prepare import to_batch
-from distopt.data.seeding import Generators
+from distopt.data.seeding import seeded
 from distopt.errors import InputError
-from distopt.models import build_model, load_weights
-from distopt.models.history import held_out_of
-from distopt.models.rbm import RBM
+from distopt.models import RBM, build_model, load_weights, trial_outputs
+from distopt.models.weights import held_out_of
 from distopt.names import is_reference
-from distopt.objectives.losses import Objective, resolve_objective
+from distopt.objectives import Objective, resolve_objective
+from distopt.objectives.measures import are_probabilities
 from distopt.training.optimizers import CONTRASTIVE
+from distopt.training.settings import Refiner
 
+LOSSES = {"classification": "cross-entropy", "regression": "squared-error", "unlabelled": "mean"}
 _BASE_RATE_EXAMPLES = 2048
 
 
 def load_model_and_data(settings: Settings, schema: Schema | None) -> tuple[nn.Module, Data]:
     """A built-in model sizes itself to the data; the user's own says how many classes there are."""
-    loss = None
+    loss = own = None
     if settings.loss is not None:  # resolved first, so that a misspelt name is not kept waiting
         loss = resolve_objective(settings.loss, settings.maximize, settings.costs)
-    own = None
     if not isinstance(settings.model, str) or is_reference(settings.model):
-        own = build_model(settings.model, Schema(task="unlabelled"), settings.seed)
+        own = build_model(settings.model, Schema(), settings.seed)
     rbm = isinstance(own, RBM) or (own is None and settings.model == "rbm")
     if not rbm and settings.refiner and settings.refiner.optimizer in CONTRASTIVE:
         raise InputError(
@@ -40,21 +41,14 @@ def load_model_and_data(settings: Settings, schema: Schema | None) -> tuple[nn.M
             "model=rbm, or a distopt.RBM."
         )
 
-    raw = read_data(
-        settings.data,
-        settings.val,
-        settings.test,
-        seed=settings.seed,
-        schema=schema,
-        held_out=held_out_of(own, settings.weights),
-        labelled=not rbm and (loss is None or loss.task != "unlabelled"),
-        label=settings.label,
-        image_shape=settings.image_shape,
-    )
-    with Generators(settings.seed).active():  # lazy modules draw their weights now
-        data = raw.apply(raw.schema if schema else _describe(raw, own, loss, settings))
+    labelled = not rbm and (loss is None or loss.task != "unlabelled")
+    options = ReadOptions(schema, labelled, settings.label, settings.image_shape, settings.seed)
+    held_out = held_out_of(own, settings.weights)
+    raw = RawData(settings.data, settings.val, settings.test, options, held_out)
+    with seeded(settings.seed):  # lazy modules draw their weights now
+        data = raw.apply(raw.schema if schema else choose_schema(raw, own, loss))
     module = build_model(settings.model, data.schema, settings.seed) if own is None else own
-    with Generators(settings.seed).active():
+    with seeded(settings.seed):
         trial_outputs(module, data.train.batch(settings.seed, 0, 2))
     if settings.weights:
         load_weights(module, settings.weights)
@@ -64,73 +58,60 @@ def load_model_and_data(settings: Settings, schema: Schema | None) -> tuple[nn.M
     return module, data
 
 
-def _describe(
-    raw: RawData, own: nn.Module | None, loss: Objective | None, settings: Settings
-) -> Schema:
-    if own is None:
-        return targets.for_built_in(raw, loss) if raw.request.labelled else raw.schema
-    raw, batch, outputs = _fit_inputs(raw, own, settings)
-    if not raw.request.labelled:
-        return raw.schema
-    if outputs.ndim == 0 or len(outputs) != batch.size:
+@dataclass(frozen=True)
+class Objectives:
+    spec: Any
+    """The `loss` setting, with its default filled in."""
+    loss: Objective
+    metrics: dict[str, Objective]
+    refiner: Objective
+
+
+def choose_objectives(
+    settings: Settings, refiner: Refiner | None, data: Data, outputs: Tensor, batch: Batch
+) -> Objectives:
+    """`outputs` are the model's on `batch`."""
+    schema = data.schema
+
+    def checked(spec: Any, maximize: bool | None = None) -> Objective:
+        objective = resolve_objective(spec, maximize, settings.costs)
+        return objective.checked(outputs, batch.targets, schema.scores)
+
+    one_logit = schema.outputs == 1 and len(schema.classes or ()) == 2
+    default = "binary-cross-entropy" if one_logit else LOSSES[schema.task]
+    spec = default if settings.loss is None else settings.loss
+    loss = smooth = checked(spec, settings.maximize)
+    _warn_of_probabilities(loss, outputs, schema)
+    if refiner and refiner.loss is not None:
+        smooth = checked(refiner.loss)
+    if refiner and not smooth.smooth:
         raise InputError(
-            f"The model must return one row an example, but for {batch.size} examples its outputs "
-            f"have shape {list(outputs.shape)}."
+            f"The loss {smooth.name!r} has no gradient for the refiner. Give it one that has, "
+            "such as refiner.loss=cross-entropy, or leave the refiner out."
         )
-    schema = targets.for_own_model(raw, loss, outputs, partial(_is_bounded, own, batch))
-    if raw.schema.scaling == "1/255" and schema.target_dtype == "uint8" and not schema.classes:
-        warnings.warn(
-            "The inputs are bytes, and are scaled to run from 0 to 1. The targets are bytes too, "
-            "and stay as they are. For targets from 0 to 1, divide them by 255.",
-            stacklevel=2,
-        )
-    return schema
+
+    given = settings.metrics or ()
+    if not isinstance(given, dict):
+        given = dict(enumerate([given] if isinstance(given, str) or callable(given) else given))
+    metrics: dict[str, Objective] = {}
+    for key, spec in given.items():
+        metric = checked(spec)
+        name = key if isinstance(key, str) else metric.name
+        if name == "loss" or name in metrics:
+            raise InputError(f"Two figures are called {name!r}. Give metrics as a dict of names.")
+        metrics[name] = metric
+    if schema.task == "classification":
+        with suppress(InputError):  # the outputs may be no class scores, if the loss knows that
+            metrics = {"accuracy": checked("accuracy")} | metrics
+    return Objectives(spec, loss, metrics, smooth)
 
 
-def _fit_inputs(raw: RawData, own: nn.Module, settings: Settings) -> tuple[RawData, Batch, Tensor]:
-    """The data with inputs that the model takes, a batch of them, and its outputs."""
-    schema = raw.schema
-    schemas = [schema]
-    if schema.columns and schema.mean and not settings.image_shape:  # a row, before an image
-        schemas.insert(0, schema.model_copy(update={"input_shape": (len(schema.mean),)}))
-    if schema.scaling == "integer":  # token ids, before quantities
-        schemas.append(schema.model_copy(update={"scaling": "none"}))
-    first = map_inputs(lambda part: part[: targets.PROBE], raw.train.inputs)
-    failures = []
-    for each in schemas:
-        batch = to_batch(replace(raw.train, inputs=first, labels=None), each)
-        try:
-            return replace(raw, schema=each), batch, trial_outputs(own, batch)
-        except InputError as error:
-            failures.append(error)
-    raise failures[0]
-
-
-def _is_bounded(module: nn.Module, batch: Batch) -> bool:
-    """Whether the outputs stay from 0 to 1 when the weights change, as after a sigmoid."""
-    shaken = build_model(module, Schema(task="unlabelled"), 0)
-    for _ in range(8):
-        outputs = trial_outputs(shaken, batch)
-        if ((outputs < 0) | (outputs > 1)).any():
-            return False
-        for weights in shaken.parameters():
-            if weights.is_floating_point():
-                spread = 2 * weights[0].numel() ** -0.5 if weights.ndim > 1 else 2
-                weights.data.normal_(0, spread)
-    return True
-
-
-def trial_outputs(module: nn.Module, batch: Batch) -> Tensor:
-    """The model's outputs in eval mode, or an error that names the shapes."""
-    for name, parameter in module.named_parameters():
-        if parameter.is_floating_point() and parameter.dtype != torch.float32:
-            raise InputError(f"The model's {name} is {parameter.dtype}. Pass model.float().")
-    try:
-        with torch.no_grad():
-            outputs = batch.clone().call(module.cpu().eval())
-    except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
-        shapes = ", ".join(f"{list(part.shape)} {part.dtype}" for part in parts(batch.inputs))
-        raise InputError(f"The model cannot take a batch of shape {shapes}: {error}") from error
-    if not isinstance(outputs, Tensor):
-        raise InputError(f"The model must return one tensor, not a {type(outputs).__name__}.")
-    return outputs
+def _warn_of_probabilities(loss: Objective, outputs: Tensor, schema: Schema) -> None:
+    if schema.classes and loss.smooth and loss.task in ("classification", "binary"):
+        several = schema.outputs > 1 and are_probabilities(outputs.movedim(schema.scores.axis, 1))
+        if several or schema.scores.threshold:
+            warnings.warn(
+                f"The model returns probabilities, and {loss.name!r} takes logits. It learns "
+                "better without its last softmax or sigmoid.",
+                stacklevel=2,
+            )

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from distopt.algorithms.base import SearchMode
-from distopt.api.inputs import load_model_and_data, trial_outputs
-from distopt.api.objectives import choose_objectives
+from distopt.api.inputs import choose_objectives, load_model_and_data
 from distopt.api.resources import request_for
 from distopt.api.settings import DEFAULT_SECONDS, LIMITS, Settings
 from distopt.blocks.basis import BlockShape, LayerBasis, spreads
@@ -25,6 +24,7 @@ from distopt.errors import InputError
 from distopt.evaluator.check import fastest_mode
 from distopt.evaluator.fused import Traces
 from distopt.evaluator.loop import Precision
+from distopt.models import trial_outputs
 from distopt.profiles import PROFILES, Kind, Sizing
 from distopt.training.habits import observe, refuse_weights_in_loss
 from distopt.training.replica import Replica, untrained_norms

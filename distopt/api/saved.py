@@ -8,12 +8,11 @@ import torch
 from torch import nn
 
 from distopt.api.config import OBJECT, check_stored
-from distopt.data import Schema, Source, load_data, load_examples, load_inputs
+from distopt.data import Schema, Source
+from distopt.data.load import load_data, load_examples, load_inputs
 from distopt.errors import InputError
-from distopt.models import build_model
-from distopt.models.history import remember_held_out
-from distopt.models.state import load_tensor_state
-from distopt.objectives.losses import class_report, resolve_objective
+from distopt.models import build_model, load_tensor_state, remember_held_out
+from distopt.objectives import class_report, resolve_objective
 from distopt.objectives.measures import probabilities
 from distopt.runs.folder import RunFolder
 from distopt.training import metrics as figures
@@ -22,70 +21,76 @@ Location = str | os.PathLike[str]
 
 
 def load(out: Location, model: Any = None) -> nn.Module:
-    """The run's best model, on the CPU and in eval mode.
+    """Load a run's best model, on the CPU and in eval mode.
 
-    If the model was given to `fit` as an object, give one like it; it is copied, not changed.
+    Args:
+        out: The run's folder or URL.
+        model: Needed if `fit` was given the model as an object: one like it, which is copied.
     """
-    return _Saved(out, model).model
+    return _SavedRun(out, model).model
 
 
 def evaluate(
     out: Location, data: Any = None, model: Any = None, loss: Any = None
 ) -> dict[str, Any]:
-    """The model's loss and, for a classifier, its accuracy, per-class figures and confusion matrix.
+    """Score a run's best model. `out` and `model` are as in `load`.
 
-    Without `data`: on the run's test data, or else on its validation data.
+    Args:
+        data: Labelled data in any form. By default the run's test data, or its validation data.
+        loss: A loss to report in place of the run's own.
+
+    Returns:
+        Which `data` was scored, the number of `examples`, and the `loss`, which is None if the run
+        had it as an object. For a classifier also the `accuracy`, `confusion[true][predicted]`,
+        and the `name`, `precision`, `recall`, `f1` and `support` of each of the `classes`.
     """
-    saved = _Saved(out, model)
-    split, source = (
-        ("given", load_examples(data, saved.schema)) if data is not None else saved.own_data()
-    )
-    outputs, targets = saved.run(source)
+    run = _SavedRun(out, model)
+    split, source = run.own_data() if data is None else ("given", load_examples(data, run.schema))
+    outputs, targets = run.outputs(source)
     found: dict[str, Any] = {"data": split, "examples": len(targets), "loss": None}
-    if loss is not None or OBJECT not in str(saved.config["loss"]):
-        spec = saved.setting("loss") if loss is None else loss
-        costs = saved.setting("costs") if spec == "cost" else None
-        objective = resolve_objective(spec, costs=costs)
-        objective = objective.checked(outputs[:16], targets[:16], saved.schema.scores)
+    if loss is not None or OBJECT not in str(run.config["loss"]):
+        spec = run.setting("loss") if loss is None else loss
+        objective = resolve_objective(spec, costs=run.setting("costs") if spec == "cost" else None)
+        objective = objective.checked(outputs[:16], targets[:16], run.schema.scores)
         found["loss"] = float(objective(outputs, targets))
-    if saved.schema.task == "classification":
-        report = class_report(outputs, targets, saved.schema.classes, saved.schema.scores)
-        hits = sum(row[at] for at, row in enumerate(report["confusion"]))
-        counted = sum(row["support"] for row in report["classes"])
-        found |= {"accuracy": hits / max(counted, 1), **report}
+    if run.schema.task == "classification":
+        found |= class_report(outputs, targets, run.schema.classes, run.schema.scores)
     return found
 
 
 def predict(out: Location, paths: Any, model: Any = None) -> list[dict[str, Any]]:
-    """For each example in some files or a DataFrame: its `input`, and its `class` and `score`.
+    """Apply a run's best model to new examples. `out` and `model` are as in `load`.
 
-    Those two are lists where an example has many labels. Without classes, it has a `value`.
+    Args:
+        paths: A file or a folder, a list of those, or a DataFrame. They are preprocessed as the
+            run's data was, and any labels in them are passed over.
+
+    Returns:
+        For each example, the `input` that it came from, its `class`, and that class's probability
+        as `score`. Those two are lists where an example has many labels. Without classes, it has
+        a list of outputs as its `value`.
     """
-    saved = _Saved(out, model)
-    names, source = load_inputs(paths, saved.schema)
-    outputs, classes = saved.run(source)[0], saved.schema.classes
-    if not classes:
-        rows = outputs.reshape(len(names), -1).tolist()
-        return [{"input": name, "value": row} for name, row in zip(names, rows, strict=True)]
-    chances = _chances(outputs, saved.schema)
-    scores, picks = (each.reshape(len(names), -1).squeeze(1) for each in chances.max(1))
-    words = np.array([*classes, *map(str, range(len(classes), chances.shape[1]))], dtype=object)
-    picked = words[picks.numpy()].tolist()
-    return [
-        {"input": name, "class": word, "score": score}
-        for name, word, score in zip(names, picked, scores.tolist(), strict=True)
-    ]
+    run = _SavedRun(out, model)
+    names, sources = load_inputs(paths, run.schema)
+    rows = (row for it in sources for row in _predictions(run.outputs(it)[0], run.schema))
+    return [{"input": name, **row} for name, row in zip(names, rows, strict=True)]
 
 
-def _chances(outputs: torch.Tensor, schema: Schema) -> torch.Tensor:
-    """Each class's probability, `[examples, classes, ...]`."""
+def _predictions(outputs: torch.Tensor, schema: Schema) -> list[dict[str, Any]]:
+    if not (classes := schema.classes):
+        return [{"value": row} for row in outputs.reshape(len(outputs), -1).tolist()]
     if outputs.ndim > 1 and outputs.shape[schema.scores.axis] > 1:
-        return probabilities(outputs.movedim(schema.scores.axis, 1))
-    second = outputs if schema.scores.threshold else outputs.sigmoid()
-    return torch.stack([1 - second, second], 1)
+        chances = probabilities(outputs.movedim(schema.scores.axis, 1))
+    else:
+        second = outputs if schema.scores.threshold else outputs.sigmoid()
+        chances = torch.stack([1 - second, second], 1)
+    scores, picks = (each.reshape(len(outputs), -1).squeeze(1) for each in chances.max(1))
+    words = np.array([*classes, *map(str, range(len(classes), chances.shape[1]))], dtype=object)
+    pairs = zip(words[picks.numpy()].tolist(), scores.tolist(), strict=True)
+    return [{"class": word, "score": score} for word, score in pairs]
 
 
-class _Saved:
+class _SavedRun:
     def __init__(self, out: Location, model: Any) -> None:
         with RunFolder.open(out) as folder:
             self.config, self.location = folder.read_config(), folder.location
@@ -111,7 +116,7 @@ class _Saved:
             return "test", data.test
         return "training" if data.val is data.train else "validation", data.val
 
-    def run(self, source: Source) -> tuple[torch.Tensor, torch.Tensor]:
+    def outputs(self, source: Source) -> tuple[torch.Tensor, torch.Tensor]:
         try:
             return figures.predict(self.model, source)
         except RuntimeError as error:

@@ -16,8 +16,7 @@ from distopt.data import Schema
 from distopt.data.schema import HeldOut
 from distopt.engine.driver import Driver, RunOutcome
 from distopt.errors import InputError
-from distopt.models.history import remember_held_out
-from distopt.models.state import load_tensor_state
+from distopt.models import load_tensor_state, remember_held_out
 from distopt.profiles import Sizing
 from distopt.runs.checkpoints import has_checkpoint, latest_checkpoint, start_again
 from distopt.runs.folder import RunFolder

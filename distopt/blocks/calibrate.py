@@ -14,7 +14,7 @@ from distopt.evaluator.blocks import Block
 from distopt.evaluator.check import fastest_mode
 from distopt.evaluator.fused import Traces
 from distopt.evaluator.loop import LoopEvaluator
-from distopt.models.calls import outputs_of
+from distopt.models import outputs_of
 from distopt.training.tiling import Tiling
 
 STEP = 0.1

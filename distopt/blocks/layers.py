@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distopt.data import Batch
-from distopt.data.batch import parts
+from distopt.data import Batch, parts
 from distopt.errors import InputError
 from distopt.names import unknown
 

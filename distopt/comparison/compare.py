@@ -22,7 +22,7 @@ from distopt.comparison.report import write_report
 from distopt.comparison.result import Comparison, summarize
 from distopt.comparison.settings import identify, read_entries, serialize, split_settings
 from distopt.errors import DistoptError, InputError, RunError
-from distopt.models.state import load_tensor_state, tensor_state
+from distopt.models import load_tensor_state, tensor_state
 from distopt.names import import_reference, is_reference
 from distopt.runs.folder import RunFolder
 from distopt.runs.progress import Progress

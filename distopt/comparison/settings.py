@@ -11,7 +11,7 @@ from torch import Tensor
 from distopt.api.config import to_config
 from distopt.api.prepare import Prepared
 from distopt.api.settings import DEFAULT_SECONDS, LIMITS, Settings
-from distopt.data.batch import parts
+from distopt.data import parts
 from distopt.errors import InputError
 from distopt.names import unknown
 from distopt.options import Options

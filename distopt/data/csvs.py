@@ -3,8 +3,7 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -12,9 +11,8 @@ from typing import Any, NamedTuple, TextIO
 import numpy as np
 import pandas as pd
 
-from distopt.data.cells import MISSING, Table, is_number, tidy
-from distopt.data.examples import LABEL_NAMES, Examples, Request, check_fits
-from distopt.data.tables import read_table
+from distopt.data.examples import LABEL_NAMES, Examples, ReadOptions, check_fits
+from distopt.data.tables import MISSING, DataTable, is_number, read_table, tidy
 from distopt.errors import InputError
 
 
@@ -29,19 +27,12 @@ _LOOK = 200
 _GAPS = [spelt for gap in MISSING for spelt in (gap, gap.upper())] + ["NaN"]
 
 
-def read_csv(path: Path, request: Request) -> Examples:
+def read_csv(path: Path, options: ReadOptions) -> Examples:
     """The examples in a file of delimited text."""
     check_fits(4 * path.stat().st_size, path)
-    with _explained(path):
-        table = _parse(path, request)
-    return read_table(table, request, origins=[f"{path}:{line}" for line in table.frame.index])
-
-
-@contextmanager
-def _explained(path: Path) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
-            yield
+            table = _parse(path, options)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
     except pd.errors.EmptyDataError as error:
@@ -50,6 +41,8 @@ def _explained(path: Path) -> Iterator[None]:
         if found := re.search(r"Expected (\d+) fields in line (\d+), saw (\d+)", str(error)):
             raise _uneven(path, int(found[2]), int(found[3]), int(found[1])) from error
         raise InputError(f"Cannot read {path}, which may lack a closing quote: {error}") from error
+    origins = [f"{path}:{line}" for line in table.frame.index]
+    return replace(read_table(table, options), origins=origins)
 
 
 def _uneven(path: Path, line: int, cells: int, columns: int) -> InputError:
@@ -108,7 +101,7 @@ def _first_rows(path: Path) -> tuple[str, int, list[Row]]:
     return delimiter, width, rows
 
 
-def _parse(path: Path, request: Request) -> Table:
+def _parse(path: Path, options: ReadOptions) -> DataTable:
     delimiter, width, rows = _first_rows(path)
     usual = Counter(_filled(row.cells) for row in rows).most_common(1)[0][0]
     # A header may lack one name, that of a column of row numbers. A title lacks more.
@@ -120,8 +113,8 @@ def _parse(path: Path, request: Request) -> Table:
     names = header or [f"column {place + 1}" for place in range(width)]
 
     # pandas reads plain numbers itself. All else stays text, to be judged with its column.
-    schema = request.schema
-    as_text = {*LABEL_NAMES, tidy(request.label).lower()}
+    schema = options.schema
+    as_text = {*LABEL_NAMES, tidy(options.label).lower()}
     as_text |= {name.lower() for name in (schema.categories if schema else ())}
     commas = any("," in cell and is_number(cell) for row in rows for cell in row.cells)
     dtypes = {
@@ -133,8 +126,8 @@ def _parse(path: Path, request: Request) -> Table:
         or not all(is_number(row.cells[place]) or row.cells[place] in _GAPS for row in rows)
     }
     gaps = {place: _GAPS for place in range(width) if place not in dtypes}
-    options = {"float_precision": "round_trip", "low_memory": False, "na_values": gaps}
-    frame = _read(path, delimiter, width, skiprows=rows[0].record, dtype=dtypes, **options)
+    exact = {"float_precision": "round_trip", "low_memory": False, "na_values": gaps}
+    frame = _read(path, delimiter, width, skiprows=rows[0].record, dtype=dtypes, **exact)
     frame.index = _lines(frame, rows[0].line)
     empty = frame.isna()
     for place, column in frame.select_dtypes(exclude="number").items():
@@ -150,8 +143,9 @@ def _parse(path: Path, request: Request) -> Table:
         ends = width - empty.to_numpy()[:, ::-1].argmin(axis=1)
         count = int(np.quantile(ends, 0.9, method="lower"))
     _check_lengths(path, delimiter, empty, count)
-    frame = frame.iloc[:, :count].set_axis(names[:count], axis=1)
-    return Table(frame, str(path), "line", bool(header), set() if delimiter == ";" else {"."})
+    if not (header or options.labelled) and schema and len(schema.columns or ()) == count:
+        names = list(schema.columns or ())
+    return DataTable(frame.iloc[:, :count].set_axis(names[:count], axis=1), path, delimiter)
 
 
 def _check_lengths(path: Path, delimiter: str, empty: pd.DataFrame, count: int) -> None:

@@ -9,13 +9,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from distopt.data import source
-from distopt.data.examples import Examples, Request
-from distopt.data.lazy import lazily, probe_rows
+from distopt.data.examples import Examples, ReadOptions
+from distopt.data.lazy import on_demand
 from distopt.devices import total_memory
 from distopt.errors import InputError
 
@@ -82,26 +83,40 @@ def _white(paths: list[str], deep: np.ndarray) -> int:
     return 2 ** min(max(bits, 8), 16) - 1
 
 
-def _decode(path: str, shape: tuple[int, ...], white: int) -> np.ndarray:
-    """uint8 pixels of `shape`: upright, on white where transparent, stretched to fit."""
-    channels, height, width = shape
-    with _opened(path) as image:
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I"):  # 16 bits, which `convert` would clip.
-            levels = np.asarray(image).clip(0, white).astype(np.int32) * 255 // white
-            image = Image.fromarray(levels.astype(np.uint8))
-        elif image.mode == "F":
-            raise ValueError("its pixels are floats of no known range; pass them as an array")
-        if image.has_transparency_data and channels != 4:
-            paper = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(paper, image.convert("RGBA"))
-        image = image.convert(_MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
-    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+@dataclass(frozen=True)
+class _ImageFiles:
+    """Like an array of uint8 pixels: upright, on white where transparent, stretched to `shape`."""
+
+    paths: Sequence[str]
+    shape: tuple[int, ...]
+    white: int
+    threaded: bool
+
+    def __getitem__(self, rows: Sequence[int]) -> np.ndarray:
+        with ThreadPoolExecutor(_THREADS) as pool:  # Pillow decodes outside Python's lock
+            images = pool.map(self._decode, rows) if self.threaded else map(self._decode, rows)
+            return np.fromiter(images, np.dtype((np.uint8, self.shape)), len(rows))
+
+    def _decode(self, row: int) -> np.ndarray:
+        channels, height, width = self.shape
+        with _opened(self.paths[row]) as image:
+            image = ImageOps.exif_transpose(image)
+            if image.mode.startswith("I"):  # 16 bits, which `convert` would clip.
+                levels = np.asarray(image).clip(0, self.white).astype(np.int32) * 255 // self.white
+                image = Image.fromarray(levels.astype(np.uint8))
+            elif image.mode == "F":
+                raise ValueError("its pixels are floats of no known range; pass them as an array")
+            if image.has_transparency_data and channels != 4:
+                paper = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(paper, image.convert("RGBA"))
+            image = image.convert(_MODES[channels])
+        image = image.resize((width, height), Image.Resampling.BILINEAR)
+        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
-def _target_shape(headers: np.ndarray, request: Request) -> tuple[int, ...]:
+def _target_shape(headers: np.ndarray, options: ReadOptions) -> tuple[int, ...]:
     """The model's or the user's shape; else the median size, in colour if any image is."""
-    shape = (request.schema and request.schema.input_shape) or request.image_shape
+    shape = (options.schema and options.schema.input_shape) or options.image_shape
     if not shape:
         sides = np.sort(headers[:, 1:3], axis=0)[len(headers) // 2]
         sides = np.maximum(np.round(sides * min(1, LONGEST_SIDE / sides.max())), 1)
@@ -120,44 +135,22 @@ def _target_shape(headers: np.ndarray, request: Request) -> tuple[int, ...]:
     return shape
 
 
-@dataclass(frozen=True)
-class _Fetch:
-    paths: Sequence[str]
-    labels: np.ndarray | None
-    shape: tuple[int, ...]
-    white: int
-    threads: int
-
-    def __call__(self, rows: np.ndarray, key: tuple[int, ...] = ()) -> Examples:
-        pixels = np.empty((len(rows), *self.shape), np.uint8)
-
-        def fill(places: np.ndarray) -> None:
-            for place in places.tolist():
-                pixels[place] = _decode(self.paths[rows[place]], self.shape, self.white)
-
-        with ThreadPoolExecutor(self.threads) as pool:  # Pillow decodes outside Python's lock
-            list(pool.map(fill, np.array_split(np.arange(len(rows)), self.threads)))
-        return Examples(pixels, None if self.labels is None else self.labels[rows])
-
-
-def read_images(files: Sequence[Path], labels: np.ndarray | None, request: Request) -> Examples:
+def read_images(files: Sequence[Path], options: ReadOptions, labels: Any = None) -> Examples:
     """The images in `files`, decoded now if they fit in memory."""
-    paths, rows = [str(file.absolute()) for file in files], np.arange(len(files))
+    paths, size = [str(file.absolute()) for file in files], len(files)
     headers = np.array([_header(path) for path in paths])
-    shape = _target_shape(headers, request)
-    white = request.schema.white if request.schema else _white(paths, headers[:, 3])
+    shape = _target_shape(headers, options)
+    white = options.schema.white if options.schema else _white(paths, headers[:, 3])
     large = np.median(headers[:, 1] * headers[:, 2]) >= _THREADED_PIXELS
-    fetch = _Fetch(paths, labels, shape, white, _THREADS if large else 1)
-    if len(paths) * math.prod(shape) <= source.MEMORY_LIMIT:
-        examples = fetch(rows)
-    else:
-        examples = lazily(fetch(probe_rows(len(paths))), fetch, rows)
-    return replace(examples, labels=labels, white=white, origins=[str(file) for file in files])
+    pixels = _ImageFiles(paths, shape, white, bool(large))
+    fits = size * math.prod(shape) <= source.MEMORY_LIMIT
+    examples = Examples(pixels[range(size)], labels) if fits else on_demand(pixels, labels, size)
+    return replace(examples, facts={"white": white}, origins=[str(file) for file in files])
 
 
-def read_image_folder(folder: Path, request: Request) -> Examples:
+def read_image_folder(folder: Path, options: ReadOptions) -> Examples:
     """Images labelled by the name of the subfolder that holds them."""
-    if request.labelled:
+    if options.labelled:
         files = [file for sub in visible(folder) if sub.is_dir() for file in find_images(sub)]
     else:
         files = find_images(folder)
@@ -167,12 +160,12 @@ def read_image_folder(folder: Path, request: Request) -> Examples:
             "class, such as cat/1.png and dog/2.jpg."
         )
     names = [unicodedata.normalize("NFC", file.relative_to(folder).parts[0]) for file in files]
-    if request.labelled and (odd := [name for name in set(names) if re.search(_UNDECODED, name)]):
+    if options.labelled and (odd := [name for name in set(names) if re.search(_UNDECODED, name)]):
         raise InputError(f"The name of the class folder {odd[0]!a} is not UTF-8. Rename it.")
-    if request.labelled and request.schema is None and len(set(names)) == 1:
+    if options.labelled and options.schema is None and len(set(names)) == 1:
         raise InputError(
             f"{folder} has images in only one subfolder, {names[0]!r}, and each subfolder is a "
             "class. Give the folder that holds one subfolder for each class."
         )
-    examples = read_images(files, np.array(names) if request.labelled else None, request)
+    examples = read_images(files, options, np.array(names) if options.labelled else None)
     return replace(examples, files=[file.relative_to(folder).as_posix() for file in files])

@@ -1,22 +1,39 @@
-"""From what the user gave to training, validation and test sources with one schema."""
+"""From whatever the user gave as data, by way of its reader, to sources with one schema."""
 
-import warnings
-from collections.abc import Callable
+import inspect
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
+from itertools import chain, groupby, islice
+from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
+from torch.utils import data as torch_data
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler
 
-from distopt.data import labels
-from distopt.data.examples import Examples, Request
+from distopt.data import files, images
+from distopt.data.datasets import Collator, read_dataset, read_stream
+from distopt.data.examples import Examples, ReadOptions, as_array, separate
 from distopt.data.holdout import fingerprint, hold_out
-from distopt.data.prepare import to_source
-from distopt.data.read import read
-from distopt.data.scaling import describe_inputs
+from distopt.data.labels import Labels
+from distopt.data.lazy import read_arrays
+from distopt.data.preprocess import describe_inputs, to_source
 from distopt.data.schema import HeldOut, Schema
-from distopt.data.source import IndexedSource, Source
-from distopt.data.weighted import WeightedSource
+from distopt.data.seeding import seeded
+from distopt.data.source import IndexedSource, Source, map_inputs, parts
+from distopt.errors import InputError
+from distopt.names import import_reference, is_reference, unknown
+
+_SPLIT_FOLDERS = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation"),
+    "test": ("test", "testing"),
+}
 
 
 @dataclass(frozen=True)
@@ -31,143 +48,240 @@ class Data:
     fingerprint: str
 
 
-@dataclass(frozen=True)
+def load_data(data: Any, val: Any = None, test: Any = None, **options: Any) -> Data:
+    """Read data as `fit` would for a built-in model under the default loss.
+
+    Args:
+        data: A name such as `"sample"`, a file or a folder, `(inputs, targets)`, a Dataset, a
+            DataLoader, a DataFrame, a generator function, or `"module:attribute"`.
+        val: Validation data in any of those forms. Without it, the data's own split is used, or
+            else a tenth of `data` is held out.
+        test: Test data, by default the data's own split if it has one.
+        **options: `seed` chooses the held-out examples. `label` names a table's label column or a
+            dict's label key, and with `labelled=False` no labels are read. `image_shape` is the
+            channels, height and width of image files, or of a table's pixels. `schema` imposes an
+            earlier run's classes, preprocessing and held-out examples.
+
+    Returns:
+        The `train`, `val` and `test` sources, and their `schema`. A source gives `(inputs,
+        targets)` from `batch(seed, start, count)`, and all its examples from `chunks(count)`.
+
+    Raises:
+        InputError: The data cannot be read. The message names the file, line or example.
+    """
+    raw = RawData(data, val, test, ReadOptions(**options))
+    if options.get("schema") or not raw.options.labelled:
+        return raw.apply(raw.schema)
+    labels = Labels(raw.schema, raw.train, raw.val)
+    return raw.apply(labels.announce(labels.guess(), guessed=True))
+
+
 class RawData:
-    """A run's data before it is settled what the targets are."""
+    """A run's examples, before it is settled what the targets are.
 
-    train: Examples
-    val: Examples | np.ndarray
-    """The validation examples, or a mask of those that are held out of `train`."""
-    test: Any
-    request: Request
-    schema: Schema
-    """It describes only the inputs, unless it is an earlier run's."""
+    `schema` describes only the inputs, unless it is an earlier run's. `held_out` is the record of a
+    model that has been trained before.
+    """
 
-    @cached_property
-    def label_sets(self) -> list[np.ndarray]:
-        """The training labels, and then the validation labels if they are of the same kind."""
-        given = [self.train, self.val] if isinstance(self.val, Examples) else [self.train]
-        sets = [labels.plain(each.labels) for each in given if each.labels is not None]
-        return [each for each in sets if (each.dtype.kind == "U") == (sets[0].dtype.kind == "U")]
-
-    def as_classes(self, outputs: int | None = None) -> Schema:
-        """The schema in which labels are numbered, for a model with so many `outputs`."""
-        train = self.train
-        return labels.as_classes(
-            self.schema, self.label_sets, outputs, train.names, train.all_labels
-        )
-
-    def as_quantities(self) -> Schema:
-        """The schema in which targets are rows of floats."""
-        return labels.as_quantities(self.schema, self.label_sets[0])
-
-    def as_given(self) -> Schema:
-        """The schema in which targets stay as they are."""
-        return labels.as_given(self.schema, self.label_sets, self.train.ragged_labels)
-
-    def guess(self, errors: bool = False) -> Schema:
-        """The schema that the labels suggest. `errors` says that the loss suits quantities.
-
-        With such a loss, only a few labels of images are classes: the surveys compare them one-hot.
-        """
-        given = self.label_sets[0]
-        images = len(self.schema.input_shape or ()) == 3 and not self.schema.columns
-        if given.dtype.kind == "U":
-            return self.as_classes()
-        if not labels.could_be_classes(given) or (errors and not images):
-            return self.as_quantities()
-        many = not self.train.names and labels.look_like_quantities(given, images)
-        return self.as_quantities() if many else self.as_classes()
-
-    def announce(self, schema: Schema, guessed: bool) -> None:
-        """Say if whole numbers are numbered anew, or what they were `guessed` to be."""
-        given, classes = self.label_sets[0], schema.classes
-        if self.train.names or given.dtype.kind == "U":
-            return
-        if classes:
-            moved = classes != tuple(map(str, range(len(classes))))
-            if moved or (guessed and schema.scaling == "standardise" and len(classes) > 2):
-                warnings.warn(
-                    f"The labels {labels.listed(classes)} are taken as classes"
-                    f"{f', and numbered 0 to {len(classes) - 1}' if moved else ''}. "
-                    "If they are quantities, set loss=squared-error.",
-                    stacklevel=2,
-                )
-        elif guessed and labels.could_be_classes(given):
-            warnings.warn(
-                f"The targets are whole numbers with {len(np.unique(given)):,} different values, "
-                "and are taken as quantities. If they are classes, set loss=cross-entropy.",
-                stacklevel=2,
-            )
+    def __init__(
+        self, data: Any, val: Any, test: Any, options: ReadOptions, held_out: HeldOut | None = None
+    ) -> None:
+        if earlier := options.schema:
+            labelled, held_out = earlier.task != "unlabelled", earlier.held_out or HeldOut()
+            options = replace(options, labelled=labelled, label=options.label or earlier.label)
+        self.train, self._test = _read(data, options), test
+        self._held, record = np.zeros(self.train.size, bool), HeldOut(size=self.train.size)
+        if val is None and "val" not in self.train.splits:
+            self._held, record = hold_out(self.train, options.seed, held_out)
+        schema = earlier or describe_inputs(self.train, options, self._held)
+        self.schema = schema.updated(held_out=record)
+        self.options = replace(options, label=self.train.facts.get("label", options.label))
+        self.val = self._read_split("val", val, self.schema)
 
     def apply(self, schema: Schema) -> Data:
         """The data as `schema` describes it."""
-        whole = train = to_source(self.train, schema)
-        digest = fingerprint(self.train, whole.size)
-        if self.train.weights is not None:
-            assert isinstance(whole, IndexedSource)
-            train = WeightedSource(whole, self.train.weights)
-        if isinstance(self.val, Examples):
+        train = val = to_source(self.train, schema)
+        digest = fingerprint(self.train, train.size)
+        if self.val:
             val = to_source(self.val, schema)
             digest += fingerprint(self.val, val.size)
-        else:
-            train, val = train.split(self.val) if self.val.any() else (train, whole)
-        test = _read_split(self.test, self.train.test, replace(self.request, schema=schema))
+        elif self._held.any():
+            train, val = train.split(self._held)
+        if self.train.weights is not None:
+            assert isinstance(train, IndexedSource)
+            train = train.weighted(self.train.weights[~self._held])
+        test = self._read_split("test", self._test, schema)
         return Data(train, val, to_source(test, schema) if test else None, schema, digest)
 
-
-def read_data(
-    data: Any,
-    val: Any = None,
-    test: Any = None,
-    *,
-    seed: int = 0,
-    schema: Schema | None = None,
-    held_out: HeldOut | None = None,
-    labelled: bool = True,
-    label: str | None = None,
-    image_shape: tuple[int, int, int] | None = None,
-) -> RawData:
-    """Read the data. Without `val`, a seeded share of `data` is held out.
-
-    `schema` imposes an earlier run's classes, preprocessing and held-out examples; `held_out` only
-    the last. `label` names a table's label column or a dict's label key. `image_shape` is the
-    channels, height and width of image files, or of a table's pixels.
-    """
-    if schema:
-        labelled, held_out = schema.task != "unlabelled", schema.held_out or HeldOut()
-    request = Request(schema, labelled, label or (schema.label if schema else None), image_shape)
-    examples = read(data, request)
-    held, record = np.zeros(examples.size, bool), HeldOut(size=examples.size)
-    if val is None and examples.val is None:
-        held, record = hold_out(examples, seed, held_out)
-    described = schema or describe_inputs(examples, request, held)
-    described = described.model_copy(update={"held_out": record})
-    request = replace(request, schema=described, label=examples.label or request.label)
-    validation = _read_split(val, examples.val, request) or held
-    return RawData(examples, validation, test, request, described)
-
-
-def load_data(data: Any, val: Any = None, test: Any = None, **options: Any) -> Data:
-    """The data as a built-in model gets it under the default loss. `read_data` has the options."""
-    raw = read_data(data, val, test, **options)
-    if options.get("schema") or not raw.request.labelled:
-        return raw.apply(raw.schema)
-    schema = raw.guess()
-    raw.announce(schema, guessed=True)
-    return raw.apply(schema)
-
-
-def _read_split(
-    given: Any, own: Callable[[Request], Examples] | None, request: Request
-) -> Examples | None:
-    if given is not None:
-        return read(given, request)
-    return own(request) if own else None
+    def _read_split(self, name: str, given: Any, schema: Schema) -> Examples | None:
+        options = replace(self.options, schema=schema)
+        if given is not None:
+            return _read(given, options)
+        return self.train.splits[name](options) if name in self.train.splits else None
 
 
 def load_examples(data: Any, schema: Schema) -> Source:
     """All of `data` as one source or, where it has its own test split, that split."""
-    request = Request(schema, schema.task != "unlabelled", schema.label)
-    examples = read(data, request)
-    return to_source(examples.test(request) if examples.test else examples, schema)
+    options = ReadOptions(schema, schema.task != "unlabelled", schema.label)
+    return to_source(_read(data, options).for_testing(options), schema)
+
+
+def load_inputs(paths: Any, schema: Schema) -> tuple[list[str], list[Source]]:
+    """A name for each example in some files and folders, or in a DataFrame, and their sources."""
+    options = ReadOptions(schema, labelled=False, label=schema.label)
+    if _is_frame(paths):
+        return list(map(str, paths.index)), [to_source(_read(paths, options), schema)]
+    paths = [paths] if isinstance(paths, str | os.PathLike) else paths
+    if not (found := [file for path in paths for file in _expand(Path(path).expanduser())]):
+        raise InputError("Name at least one file or folder to predict on.")
+    names: list[str] = []
+    sources = []
+    for is_image, run in groupby(found, lambda file: file.suffix.lower() in images.SUFFIXES):
+        for group in [list(run)] if is_image else [[file] for file in run]:
+            examples = images.read_images(group, options) if is_image else _read(group[0], options)
+            examples = examples.for_testing(options)
+            names += examples.origins or (f"{group[0]}[{n}]" for n in range(examples.size))
+            sources.append(to_source(examples, schema))
+    return names, sources
+
+
+def _expand(path: Path) -> list[Path]:
+    if not path.exists():
+        raise InputError(f"There is no file or folder at {path}.")
+    found = images.find_images(path) if path.is_dir() and not files.idx_images(path) else [path]
+    if not found:
+        raise InputError(f"{path} holds no images.")
+    return found
+
+
+def _read(data: Any, options: ReadOptions) -> Examples:
+    """The examples in `data`."""
+    if isinstance(data, str) and data in files.DATA_NAMES:
+        return replace(files.read_named(data, options), from_file=True)
+    if is_reference(data) and not os.path.exists(data):
+        return _read(import_reference(data), options)
+    if isinstance(data, str | os.PathLike):
+        return replace(_read_path(Path(data).expanduser(), options), from_file=True)
+    if _is_frame(data):
+        return _read_frame(data, options)
+    if isinstance(data, DataLoader):
+        return _read_loader(data, options)
+    if type(data) is TensorDataset:
+        data = data.tensors
+    # A list of two may be `[inputs, targets]`, as opposed to a list of examples.
+    pair = isinstance(data, list) and len(data) == 2 and isinstance(data[1], Tensor | np.ndarray)
+    if pair or isinstance(data, tuple | Mapping | Tensor | np.ndarray):
+        inputs, labels = separate(data, options)
+        if _is_frame(inputs):  # it counts as an array if it has only numbers, and no gaps
+            plain = all(it.kind in "fiub" for it in inputs.dtypes) and inputs.notna().all(axis=None)
+            if not plain or (options.schema and options.schema.columns):
+                return _read_frame(inputs, options, labels)
+        return read_arrays(inputs, labels)
+    return _read_object(data, options)
+
+
+def _is_frame(data: Any) -> bool:
+    return "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame)
+
+
+def _read_frame(frame: Any, options: ReadOptions, labels: Any = None) -> Examples:
+    from distopt.data.tables import read_frame  # late, since actors have no use for pandas
+
+    return read_frame(frame, options, labels)
+
+
+def _read_object(data: Any, options: ReadOptions) -> Examples:
+    indexed = isinstance(data, Sized) and hasattr(data, "__getitem__")
+    if indexed and not isinstance(data, IterableDataset):
+        if hasattr(data, "columns") and hasattr(data, "__array__"):
+            raise InputError("Give a data frame as a pandas DataFrame, or as (inputs, targets).")
+        return read_dataset(data, Collator(options))
+    if isinstance(data, Iterator) and not isinstance(data, IterableDataset):
+        raise InputError(
+            "An iterator can be read only once, and every agent needs the data. Pass the "
+            "generator function itself, or an IterableDataset."
+        )
+    if isinstance(data, Iterable) or inspect.isgeneratorfunction(data):
+        return read_stream(data, Collator(options))
+    try:
+        inspect.signature(data).bind()
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"Cannot use a {type(data).__name__} as data. Give a Dataset (with __len__ or "
+            "__iter__), a DataLoader, (inputs, targets), a name, a path, or a function without "
+            "arguments that returns one of these."
+        ) from error
+    with seeded(0):  # So that a random split is the same on resume.
+        made = data()
+    return _read(made, options)
+
+
+def _read_loader(loader: Any, options: ReadOptions) -> Examples:
+    """With a DataLoader's `collate_fn`, workers and choice of examples, but not its batches."""
+    if loader.batch_sampler is None:
+        return read_stream(partial(_unbatched, loader, Collator(options)), Collator(options))
+    custom = loader.collate_fn is not torch_data.default_collate
+    dataset, collator = loader.dataset, Collator(options, loader.collate_fn if custom else None)
+    if isinstance(dataset, IterableDataset):
+        return read_stream(dataset, collator)
+    plain = type(loader.batch_sampler) is torch_data.BatchSampler
+    sampler = loader.batch_sampler.sampler if plain else chain.from_iterable(loader.batch_sampler)
+    rows = weights = None
+    if isinstance(sampler, WeightedRandomSampler):
+        weights = as_array(sampler.weights)
+        if len(weights) != len(dataset):
+            raise InputError(f"The sampler has {len(weights)} weights for {len(dataset)} examples.")
+        if not sampler.replacement and len(sampler) >= np.count_nonzero(weights):
+            weights = np.sign(weights)  # each is drawn once in an epoch
+    elif not isinstance(sampler, torch_data.SequentialSampler | torch_data.RandomSampler):
+        with seeded(0):  # A sampler may repeat examples, even for ever.
+            rows = np.unique(np.fromiter(islice(sampler, 10 * len(dataset)), np.int64))
+    return replace(read_dataset(dataset, collator, rows, loader), weights=weights)
+
+
+def _unbatched(loader: Any, collator: Collator) -> Iterator[Any]:
+    """Single examples from a loader with `batch_size=None`, whose items are whole batches."""
+    batches = loader.dataset
+    if not isinstance(batches, IterableDataset):
+        batches = (loader.dataset[index] for index in loader.sampler)
+    for batch in batches:
+        inputs, labels = collator.separate(loader.collate_fn(batch))
+        for row in range(len(parts(inputs)[0])):
+            yield map_inputs(itemgetter(row), inputs), 0 if labels is None else labels[row]
+
+
+def _read_path(path: Path, options: ReadOptions) -> Examples:
+    suffix = path.suffix.lower()
+    try:
+        if path.is_dir():
+            return _read_folder(path, options)
+        if not path.exists():
+            if path.name == str(path) and not suffix:
+                raise unknown("data set or folder", path.name, files.DATA_NAMES)
+            raise InputError(f"There is no file or folder at {path}.")
+        if suffix in (".csv", ".tsv"):
+            from distopt.data.csvs import read_csv
+
+            return read_csv(path, options)
+        if reader := {".npz": files.read_npz, ".npy": files.read_npy}.get(suffix):
+            return reader(path, options)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+    raise InputError(
+        f"Cannot use {path} as a data set. Give a .npz or .csv file, a folder of IDX files, or a "
+        "folder of images by class."
+    )
+
+
+def _read_folder(folder: Path, options: ReadOptions) -> Examples:
+    if files.idx_images(folder):
+        return files.read_idx_folder(folder, options)
+    below = {path.name.lower(): path for path in images.visible(folder) if path.is_dir()}
+    splits = {key: below[n] for key, names in _SPLIT_FOLDERS.items() for n in names if n in below}
+    # "train" may also be a class, beside "bus" and "car". A split holds classes or IDX files.
+    train = splits.pop("train", None)
+    if train and (len(splits) + 1 == len(below) or any(map(Path.is_dir, images.visible(train)))):
+        examples = _read_path(train, options)
+        readers = {key: partial(_read_path, path) for key, path in splits.items()}
+        return replace(examples, splits=examples.splits | readers)
+    return images.read_image_folder(folder, options)

@@ -1,6 +1,6 @@
 """What a model needs to know about its data. It is saved with the model."""
 
-from typing import Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -12,6 +12,9 @@ IGNORED = -100
 
 class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def updated(self, **fields: Any) -> Self:
+        return self.model_copy(update=fields)
 
 
 class Scores(_Record):
@@ -39,7 +42,7 @@ class HeldOut(_Record):
 class Schema(_Record):
     """The task, the classes and the preprocessing."""
 
-    task: Task
+    task: Task = "unlabelled"
     """Targets that are not classes count as regression."""
     classes: tuple[str, ...] | None = None
     """The name of each class."""

@@ -47,7 +47,7 @@ class Generators:
 
 
 @contextmanager
-def seeded(*key: int, on_gpu: bool) -> Iterator[None]:
+def seeded(*key: int, on_gpu: bool = False) -> Iterator[None]:
     """Seed the global generators for a while, the GPU's too if `on_gpu`. It starts no GPU."""
     gpu = devices.gpu()
     state = gpu.get_rng_state() if on_gpu and gpu.is_initialized() else None

@@ -2,62 +2,168 @@
 
 import math
 import re
+import unicodedata
 import warnings
 from collections import Counter
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from distopt.data import cells
-from distopt.data.cells import Table, is_number, kind_of, texts, tidy
-from distopt.data.examples import LABEL_NAMES, Examples, Request, as_array, check_counts
+from distopt.data.examples import LABEL_NAMES, Examples, ReadOptions, checked_labels
 from distopt.data.labels import is_numbered, listed
 from distopt.errors import InputError
 from distopt.names import unknown
 
+MISSING = ("", "n/a", "#n/a", "na", "<na>", "nan", "null", "?")
+MOST_CATEGORIES = 100
+_NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?[\d.,]*\d[\d.,]*(?:[eE][-+]?\d+)?")
+_DIGITS = re.compile(r"\d[\d.,'\N{RIGHT SINGLE QUOTATION MARK} ]*")
+_QUANTITY = re.compile(rf"(?:[A-Z]{{3}} )?\W*{_DIGITS.pattern}\D{{0,12}}")
+_MOST_UNITS = 6  # with more, they are the likes of house numbers and their streets
+_DATE = re.compile(r"\d\d?\.\d\d?\.\d{2,4}|\d{4}\.\d\d?\.\d\d?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_TRUTHS = {"true": "1", "false": "0"}
 _ROW_NUMBERS = ("", "id", "index", "unnamed: 0")
+_ENCODED = "each category becomes an input of its own"
+_LEFT_OUT = "columns of free text, of dates or of nothing are left out"
+_FILLED = "missing or unknown values count as the mean, or no category"
 _SUMMARIES = re.compile(r"(grand |sub)?totals?:?|sum|average|mean", re.IGNORECASE)
-Categories = dict[str, tuple[str, ...]]
 
 
-def read_frame(frame: pd.DataFrame, request: Request, labels: Any = None) -> Examples:
+def tidy(cell: object) -> str:
+    """A cell's text without the differences that cannot be seen."""
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    visible = re.sub("[\u200b\u2060\ufeff]", "", str(cell))
+    return " ".join(unicodedata.normalize("NFC", visible).split())
+
+
+def is_number(cell: str) -> bool:
+    """Whether `cell` is written as a number, with either decimal mark."""
+    return _NUMBER.fullmatch(cell) is not None
+
+
+def spelling(text: str) -> str:
+    """What two spellings of one word have in common."""
+    return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+
+
+def misspelt(counts: pd.Series) -> dict[str, str]:
+    """Each word that stands once, and the usual spelling that it has elsewhere."""
+    usual = {spelling(word): word for word in counts.index[counts > 1][::-1]}
+    once = (word for word in counts.index[counts == 1] if len(word) > 1 and not is_number(word))
+    return {word: usual[spelling(word)] for word in once if spelling(word) in usual}
+
+
+def texts(column: pd.Series, missing: tuple[str, ...] = (*MISSING, "none")) -> pd.Series:
+    """The tidy text of the cells that hold anything."""
+    column = column.dropna()
+    places, distinct = pd.factorize(column)
+    words = np.array([tidy(cell) for cell in distinct.tolist()], dtype=object)
+    filled = np.array([word.lower() not in missing for word in words], dtype=bool)
+    return pd.Series(words[places], column.index, object, column.name)[filled[places]]
+
+
+def kind_of(column: pd.Series) -> Literal["numbers", "categories", "text"]:
+    """Numbers with units or slips count as numbers, so that reading them names the fault."""
+    if pd.api.types.is_numeric_dtype(column):
+        return "numbers" if column.notna().any() else "text"
+    counts = texts(column).value_counts()
+    if not (total := counts.sum()):
+        return "text"
+    numbers = [it for it in counts.index if is_number(it) and not _DATE.fullmatch(it)]
+    words = counts.drop(numbers + [it for it in counts.index if it.lower() in _TRUTHS])
+    few = len(counts) <= min(MOST_CATEGORIES, total / 2)
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return "categories" if len(counts) <= MOST_CATEGORIES else "text"
+    if words.empty:
+        return "numbers"
+    if few and len(counts) <= 12 and (words.max() > 1 or 2 * words.sum() > total):
+        return "categories"  # even if some are numbers: 0, 1, 2 and "3+"
+    quantities = [bool(_QUANTITY.fullmatch(it)) and not _DATE.fullmatch(it) for it in words.index]
+    units = {_DIGITS.sub("", cell) for cell in words.index[quantities]}
+    others = words if len(units) > _MOST_UNITS else words[~np.array(quantities)]
+    # Placeholders such as "unknown" are few, and names and codes many.
+    if others.sum() <= total / 20 or len(others) <= min(3, len(counts) / 2):
+        return "numbers"
+    return "categories" if few else "text"
+
+
+class DataTable:
+    """Cells under their columns' names. The rows of a file are indexed by their lines."""
+
+    def __init__(self, frame: pd.DataFrame, path: object = None, delimiter: str = ",") -> None:
+        self.frame, self.is_file = frame, path is not None
+        self.name, self.row_word = (str(path), "line") if path else ("the DataFrame", "row")
+        self.notes: dict[str, list[str]] = {_ENCODED: [], _LEFT_OUT: [], _FILLED: []}
+        """What to tell the user, and the columns that it concerns."""
+        self._marks: dict[str, str] = {}  # where each decimal mark first stands
+        self._certain = set() if delimiter == ";" else {"."}  # those that group no thousands
+
+    def fault(self, row: Hashable, problem: str) -> InputError:
+        """The error for a problem in one row."""
+        return InputError(f"{self.name}, {self.row_word} {row}: {problem}")
+
+    def numbers(self, column: pd.Series) -> np.ndarray:
+        """float64 values, with NaN for those that are missing."""
+        if pd.api.types.is_numeric_dtype(column):
+            cells = column.dropna()
+            values = cells.astype(np.float64)
+        else:
+            values = self._parsed(cells := texts(column))
+        if (faulty := ~np.isfinite(values)).any():
+            row = faulty.idxmax()
+            raise self.fault(
+                row,
+                f"column {column.name!r} holds {str(cells[row])!r}, not a plain number. Write "
+                "numbers without units or thousands separators, and leave unknown ones empty.",
+            )
+        return values.reindex(column.index).to_numpy()
+
+    def _parsed(self, cells: pd.Series) -> pd.Series:
+        places, distinct = pd.factorize(cells)
+        written = pd.Series(distinct, dtype=object)
+        plain = written.str.lower().replace(_TRUTHS).str.replace("\N{MINUS SIGN}", "-")
+        plain = plain.str.replace(",", ".")
+        valid = (plain.str.fullmatch(_NUMBER.pattern) & (plain.str.count(r"\.") <= 1)).astype(bool)
+        for mark in ".,":
+            marked = written[valid & written.str.contains(mark, regex=False)]
+            if len(marked):
+                row = (cells == marked.iloc[0]).idxmax()
+                self._marks.setdefault(mark, f"{marked.iloc[0]!r} on {self.row_word} {row}")
+                if not marked.str.fullmatch(_THOUSANDS.pattern).all():
+                    self._certain.add(mark)
+        values = plain.where(valid, "nan").to_numpy().astype(np.float64)
+        return pd.Series(values[places], cells.index)
+
+    def check_marks(self) -> None:
+        """Refuse the numbers read so far unless they have one decimal mark, beyond doubt."""
+        if len(self._marks) > 1 or self._marks.keys() - self._certain:
+            raise InputError(
+                f"{self.name} has {' and '.join(self._marks.values())}: a decimal mark cannot be "
+                "told from a thousands separator. Save it with commas between the columns, "
+                "decimal points and no thousands separators."
+            )
+
+
+def read_frame(frame: pd.DataFrame, options: ReadOptions, labels: Any = None) -> Examples:
     """The examples in a DataFrame, with `labels` or else with a column of them."""
-    if frame.empty:
-        raise InputError("The data set is empty.")
     frame = frame.set_axis([tidy(name) for name in frame.columns], axis=1).reset_index(drop=True)
-    table = Table(frame, "the DataFrame")
-    if labels is None:
-        return read_table(table, request)
-    labels = np.atleast_1d(as_array(labels))
-    check_counts(frame.index, labels)
-    return _examples(table, None, labels, request)
+    return read_table(DataTable(frame), options, checked_labels(frame.index, labels))
 
 
-def read_table(table: Table, request: Request, origins: list[str] | None = None) -> Examples:
+def read_table(table: DataTable, options: ReadOptions, labels: Any = None) -> Examples:
     """The inputs as they are written, with NaN where they are missing; the schema scales them."""
-    frame, known = table.frame, request.schema and request.schema.columns
-    if not table.named and known and len(known) == frame.shape[1] and not request.labelled:
-        frame.columns = list(known)
-    label = _label_column(table, request)
-    if request.labelled:
+    frame, schema = table.frame, options.schema
+    label = _label_column(table, options) if labels is None else None
+    if options.labelled and label is not None:
         _refuse_summary(table)
-    labels = _labels(table, frame.iloc[:, label], request) if request.labelled else None
-    return _examples(table, label, labels, request, origins)
-
-
-def _examples(
-    table: Table,
-    label: int | None,
-    labels: np.ndarray | None,
-    request: Request,
-    origins: list[str] | None = None,
-) -> Examples:
-    frame, schema = table.frame, request.schema
+        labels = _labels(table, frame.iloc[:, label], options)
     counts = Counter(name.lower() for name in frame.columns if name)
     if twice := [name for name, count in counts.items() if count > 1]:
         raise InputError(f"{table.name} has more than one column named {twice[0]!r}.")
-    notes: list[str] = []
     if schema and schema.columns:
         places = {name.lower(): place for place, name in enumerate(frame.columns)}
         if missing := [name for name in schema.columns if name.lower() not in places]:
@@ -65,46 +171,37 @@ def _examples(
         columns = {name: frame.iloc[:, places[name.lower()]] for name in schema.columns}
         categories = schema.categories
     else:
-        columns, categories, notes = _input_columns(table, label, encoding=schema is None)
+        columns, categories = _input_columns(table, label, encoding=schema is None)
 
-    values, gaps = [], []
+    values = []
     for name, column in columns.items():
-        if name in categories:
-            values.append(_one_hot(column, categories[name]))
-            missed = int((~values[-1].any(axis=1)).sum())
-        else:
-            values.append(table.numbers(column))
-            missed = int(np.isnan(values[-1]).sum())
-        if missed and schema and not schema.mean:
-            row = column.index[np.isnan(values[-1]).argmax()]
-            raise table.fault(row, f"column {name!r} is empty, and the model knows no mean for it.")
-        gaps += [f"{name} ({missed:,})"] if missed else []
+        found = _one_hot(column, categories[name]) if name in categories else table.numbers(column)
+        gaps = ~found.any(axis=1) if name in categories else np.isnan(found)
+        if gaps.any():
+            if schema and not schema.mean:
+                problem = f"column {name!r} is empty, and the model knows no mean for it."
+                raise table.fault(column.index[gaps.argmax()], problem)
+            table.notes[_FILLED].append(f"{name} ({gaps.sum():,})")
+        values.append(found)
     table.check_marks()
-    if request.labelled and origins and _ends_in_sums([each for each in values if each.ndim == 1]):
+    if options.labelled and table.is_file and _ends_in_sums([v for v in values if v.ndim == 1]):
         raise table.fault(frame.index[-1], "remove this row, which adds up the others.")
-    if gaps:
-        notes.append(f"missing or unknown values count as the mean, or no category: {listed(gaps)}")
-    if notes:
+    if notes := [f"{note}: {listed(names)}" for note, names in table.notes.items() if names]:
         warnings.warn(f"In {table.name}, {'; '.join(notes)}.", stacklevel=2)
-    return Examples(
-        np.column_stack(values).astype(np.float64, copy=False),
-        labels,
-        columns=tuple(columns),
-        categories=categories,
-        label=None if label is None else frame.columns[label],
-        origins=origins,
-    )
+    facts: dict[str, Any] = {"columns": tuple(columns), "categories": categories}
+    facts |= {} if label is None else {"label": frame.columns[label]}
+    return Examples(np.column_stack(values).astype(np.float64, copy=False), labels, facts=facts)
 
 
-def _label_column(table: Table, request: Request) -> int | None:
+def _label_column(table: DataTable, options: ReadOptions) -> int | None:
     """The column asked for; else the one with a label's name; else the only column of classes."""
     names = list(table.frame.columns)
     lower = [name.lower() for name in names]
-    if request.label:
-        if (wanted := tidy(request.label).lower()) in lower:
+    if options.label:
+        if (wanted := tidy(options.label).lower()) in lower:
             return lower.index(wanted)
-        if request.labelled:
-            raise unknown(f"label column in {table.name}:", request.label, filter(None, names))
+        if options.labelled:
+            raise unknown(f"label column in {table.name}:", options.label, filter(None, names))
         return None
     found = [place for place, name in enumerate(lower) if name in LABEL_NAMES and name != "y"]
     named = [place for place, name in enumerate(names) if name]
@@ -112,13 +209,13 @@ def _label_column(table: Table, request: Request) -> int | None:
         # Between other columns, "y" is more likely a coordinate.
         found = [place for place in {named[0], named[-1]} if lower[place] == "y"]
         found += [p for p in named if p not in found and _holds_classes(table.frame.iloc[:, p])]
-        if request.labelled and len(found) == 1 and found[0] != named[-1]:
+        if options.labelled and len(found) == 1 and found[0] != named[-1]:
             warnings.warn(
                 f"Column {names[found[0]]!r} of {table.name} is taken as the label. "
                 "Set label= to confirm that, or to choose another.",
                 stacklevel=2,
             )
-    if len(found) == 1 or not request.labelled:
+    if len(found) == 1 or not options.labelled:
         return found[0] if len(found) == 1 else None
     shown = found if any(lower[place] in LABEL_NAMES[:-1] for place in found) else named
     raise InputError(
@@ -130,15 +227,13 @@ def _label_column(table: Table, request: Request) -> int | None:
 def _holds_classes(column: pd.Series) -> bool:
     if column.dtype.kind in "fiu":
         return False
-    words = texts(column, cells.MISSING)
+    words = texts(column, MISSING)
     return 1 < words.nunique() < len(words) and not any(map(is_number, words.unique()))
 
 
-def _input_columns(
-    table: Table, label: int | None, encoding: bool
-) -> tuple[dict[str, pd.Series], Categories, list[str]]:
-    """The columns to use, the categories of some if `encoding`, and what to tell the user."""
-    columns, categories, unused = {}, {}, []
+def _input_columns(table: DataTable, label: int | None, encoding: bool) -> tuple[dict, dict]:
+    """The columns to use and, if `encoding`, the categories of those that have them."""
+    columns, categories = {}, {}
     for place, (name, column) in enumerate(table.frame.items()):
         if not name and any(table.frame.columns[:place]) and len(texts(column)):
             raise InputError(f"Column {place + 1} of {table.name} has values but no name.")
@@ -146,34 +241,28 @@ def _input_columns(
             continue
         kind = kind_of(column)
         if kind == "text" or (kind == "categories" and not encoding):
-            unused.append(name)
+            table.notes[_LEFT_OUT].append(name)
             continue
         columns[name] = column
         if kind == "categories":
             counts = texts(column).value_counts()
-            categories[name] = tuple(sorted(set(counts.index) - cells.misspelt(counts).keys()))
+            categories[name] = tuple(sorted(set(counts.index) - misspelt(counts).keys()))
+            table.notes[_ENCODED].append(name)
     if not columns:
         raise InputError(f"{table.name} has no column of numbers or categories beside its labels.")
-    notes = []
-    if categories:
-        notes.append(f"each category becomes an input of its own: {listed(list(categories))}")
-    if unused:
-        notes.append(f"columns of free text, of dates or of nothing are left out: {listed(unused)}")
-    return columns, categories, notes
+    return columns, categories
 
 
 def _one_hot(column: pd.Series, categories: tuple[str, ...]) -> np.ndarray:
     exact = {name: number for number, name in enumerate(categories)}
-    loose = {cells.spelling(name): number for name, number in exact.items()}
+    loose = {spelling(name): number for name, number in exact.items()}
     words = texts(column)
-    numbers = {
-        word: exact.get(word, loose.get(cells.spelling(word), -1)) for word in words.unique()
-    }
+    numbers = {word: exact.get(word, loose.get(spelling(word), -1)) for word in words.unique()}
     found = words.map(numbers).reindex(column.index).to_numpy(np.float64)
     return found[:, None] == np.arange(len(categories))
 
 
-def _refuse_summary(table: Table) -> None:
+def _refuse_summary(table: DataTable) -> None:
     """A spreadsheet's last row may add the others up."""
     frame = table.frame
     for _, column in frame.select_dtypes(exclude="number").items():
@@ -193,21 +282,21 @@ def _ends_in_sums(columns: list[np.ndarray]) -> bool:
     return bool(2 * sums >= max(len(columns), 1))
 
 
-def _labels(table: Table, column: pd.Series, request: Request) -> np.ndarray:
+def _labels(table: DataTable, column: pd.Series, options: ReadOptions) -> np.ndarray:
     """Numbers where the labels are numbers, else text."""
     numeric = column.dtype.kind in "fiu"
-    words = column.dropna() if numeric else texts(column, cells.MISSING)
+    words = column.dropna() if numeric else texts(column, MISSING)
     if len(words) < len(column):
         row = column.index.difference(words.index)[0]
         raise table.fault(row, f"the label in {column.name!r} is missing.")
     if numeric:
         return table.numbers(column)
     counts = words.value_counts()
-    for word, usual in cells.misspelt(counts).items():
+    for word, usual in misspelt(counts).items():
         problem = f"the label {word!r} is written {usual!r} elsewhere. Spell each class one way."
         raise table.fault((words == word).idxmax(), problem)
     numbers = [word for word in counts.index if is_number(word)]
-    classes = request.schema and request.schema.classes
+    classes = options.schema and options.schema.classes
     named = classes and not is_numbered(classes) and set(counts.index) <= set(classes)
     # Classes such as 1, 2 and "other" are text. A stray word among many quantities is a fault.
     if named or (len(numbers) < len(counts) and is_numbered(numbers) and len(numbers) <= 100):

@@ -1,16 +1,15 @@
 """Whether a host reads the data that the driver reads. Large data is read where it is used."""
 
-import itertools
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
 
-from distopt.data import Batch, Data
-from distopt.data.batch import parts
-from distopt.data.source import Source
+from distopt.data import Data, Source, parts
 from distopt.errors import InputError
 from distopt.runtime.faults import explain
 
@@ -20,9 +19,6 @@ BATCH = 64
 ROUNDING = 1e-5
 """Of an example's norm. Unlike processors round a transform's arithmetic differently."""
 
-Sketch = list[np.ndarray]
-"""For each tensor of a batch: a random projection of each example, and how far it may be off."""
-
 
 @dataclass(frozen=True)
 class Sample:
@@ -30,7 +26,7 @@ class Sample:
 
     name: str
     source: Source
-    sketches: list[Sketch]
+    sketches: list[np.ndarray]
 
     def verify(self) -> None:
         """Read the same examples here, and refuse any others."""
@@ -42,9 +38,9 @@ class Sample:
                 "same files, and the same libraries to decode them."
             )
 
-    def _read(self) -> list[Sketch]:
+    def _read(self) -> list[np.ndarray]:
         try:
-            return list(map(_sketch, itertools.islice(_batches(self.source), len(self.sketches))))
+            return list(islice(_sketches(self.source), len(self.sketches)))
         except Exception as error:
             raise InputError(
                 f"The {self.name} data cannot be read: {type(error).__name__}: "
@@ -55,42 +51,33 @@ class Sample:
 def take_samples(data: Data) -> list[Sample]:
     """Of each source that is not in memory, and so does not travel with the run."""
     sources = {"training": data.train, "validation": data.val, "test": data.test}
+    lazy = {name: source for name, source in sources.items() if source and not source.nbytes}
     try:
-        return [_take(name, it) for name, it in sources.items() if it and not it.nbytes]
+        return [Sample(name, it, list(_sketches(it, SECONDS))) for name, it in lazy.items()]
     except Exception as error:
         raise explain(error) from None
 
 
-def _take(name: str, source: Source) -> Sample:
-    sketches, end = [], time.monotonic() + SECONDS
-    for batch in _batches(source):
-        sketches.append(_sketch(batch))
+def _sketches(source: Source, seconds: float = math.inf) -> Iterator[np.ndarray]:
+    """For each batch, `[2, n]`: random projections of its examples, and how far each may be off."""
+    end, starts = time.monotonic() + seconds, range(0, source.size or 0, BATCH)
+    # Shuffled if it can be, so that a part of the data comes from all over it.
+    batches = (source.batch(0, at, BATCH) for at in starts) if starts else source.chunks(BATCH)
+    for batch in batches:
+        yield torch.cat([_sketch(it) for it in [*parts(batch.inputs), batch.targets]], 1).numpy()
         if time.monotonic() > end:
-            break
-    return Sample(name, source, sketches)
+            return
 
 
-def _batches(source: Source) -> Iterator[Batch]:
-    """Shuffled if it can be, so that a part of the data comes from all over it."""
-    if source.size is None:
-        return source.chunks(BATCH)
-    return (source.batch(0, start, BATCH) for start in range(0, source.size, BATCH))
+def _sketch(tensor: torch.Tensor) -> torch.Tensor:
+    rows = tensor.reshape(len(tensor), -1).double().nan_to_num(0, 0, 0)
+    signs = np.random.RandomState(0).choice([-1, 1], rows.shape[1])
+    weights = torch.from_numpy(signs * np.linspace(1, 2, rows.shape[1]))
+    tolerance = ROUNDING if tensor.is_floating_point() else 1e-12
+    return torch.stack([rows @ weights, tolerance * rows.norm(dim=1)])
 
 
-def _sketch(batch: Batch) -> Sketch:
-    sketch = []
-    for tensor in [*parts(batch.inputs), batch.targets]:
-        rows = tensor.reshape(len(tensor), -1).double().nan_to_num(0, 0, 0)
-        signs = np.random.RandomState(0).choice([-1, 1], rows.shape[1])
-        weights = torch.from_numpy(signs * np.linspace(1, 2, rows.shape[1]))
-        share = ROUNDING if tensor.is_floating_point() else 1e-12
-        sketch.append(torch.stack([rows @ weights, share * rows.norm(dim=1)]).numpy())
-    return sketch
-
-
-def _agree(first: list[Sketch], second: list[Sketch]) -> bool:
-    ours, theirs = (list(itertools.chain(*each)) for each in (first, second))
-    return len(ours) == len(theirs) and all(
-        a.shape == b.shape and bool((abs(a[0] - b[0]) <= a[1]).all())
-        for a, b in zip(ours, theirs, strict=True)
-    )
+def _agree(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
+    if [it.shape for it in first] != [it.shape for it in second]:
+        return False
+    return all((abs(a[0] - b[0]) <= a[1]).all() for a, b in zip(first, second, strict=True))

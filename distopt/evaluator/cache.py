@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from distopt.data import Batch
-from distopt.data.batch import parts
+from distopt.data import Batch, parts
 from distopt.evaluator import batched
 from distopt.evaluator.batched import POINTWISE, POOLS, Stack, call
 from distopt.evaluator.blocks import Block, UnitBlock

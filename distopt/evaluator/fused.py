@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from distopt.data import Batch
-from distopt.data.batch import parts
+from distopt.data import Batch, parts
 from distopt.evaluator.batched import Stack, channels_last
 from distopt.evaluator.blocks import Block, UnitBlock
 from distopt.evaluator.cache import MIXING, ActivationCache, unit_layer

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from distopt.data import Batch
 from distopt.evaluator.blocks import Block
-from distopt.models.calls import outputs_of
+from distopt.models import outputs_of
 
 Precision = Literal["float32", "tf32", "bfloat16"]
 

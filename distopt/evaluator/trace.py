@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from distopt.data import Batch
-from distopt.data.batch import parts
+from distopt.data import Batch, parts
 
 _METADATA = frozenset(
     "__get__ __len__ size dim ndimension numel nelement stride is_contiguous "

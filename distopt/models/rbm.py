@@ -1,4 +1,4 @@
-"""The restricted Boltzmann machine."""
+"""The restricted Boltzmann machine, and its log Z from weights `w` and biases `a` and `b`."""
 
 import math
 from collections.abc import Sequence
@@ -8,15 +8,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import wrap_torch_function
 
 from distopt.errors import InputError
-from distopt.models.partition import (
-    annealed_log_z,
-    bernoulli,
-    enumeration_cost,
-    exact_log_z,
-    log_states,
-)
 
 EXACT_LOSS = 1 << 20
 """The largest enumeration, in states times units, that every forward pass makes."""
@@ -24,14 +18,21 @@ EXACT_LIKELIHOOD = 1 << 28
 """The largest that is preferred to importance sampling."""
 MOST_EXACT = 1 << 34
 MOST_WEIGHTS = 1 << 31
+_CHUNK = 1 << 15  # states times units at once, which then stay in the cache
+_SCOUTS, _SCOUT_STEPS, _MODES = 256, 100, 32
 
 
 class RBM(nn.Module):
-    """Binary visible and hidden units with the energy E(v, h) = -a'v - b'h - v'Wh.
+    """A restricted Boltzmann machine: binary units with the energy E(v, h) = -a'v - b'h - v'Wh.
 
-    `visible` is a count, or the shape of an example. An input above `threshold` is a 1. Calling
-    the module gives each example's loss in nats: the negative log-likelihood if `exact`, else the
-    negative log-pseudo-likelihood, estimated from `sites` of the example's units.
+    Calling it gives each example's loss in nats: the negative log-likelihood if a layer is small
+    enough for that to be `exact`, else the negative log-pseudo-likelihood. `fit` trains it on data
+    without labels. An input above the buffer `threshold` is a 1.
+
+    Args:
+        visible: The number of visible units, or the shape of an example.
+        hidden: The number of hidden units.
+        sites: How many of an example's units the pseudo-likelihood is estimated from.
     """
 
     visible_start: Tensor
@@ -112,7 +113,7 @@ class RBM(nn.Module):
         if exact or (exact is None and cost <= EXACT_LIKELIHOOD):
             log_z = exact_log_z(*self._weights())
         else:
-            log_z = annealed_log_z(*self._weights(), v, **annealing)
+            log_z = annealed_log_z(self, v, **annealing)
         return -self.free_energy(v) - log_z
 
     @torch.no_grad()
@@ -128,7 +129,8 @@ class RBM(nn.Module):
         v = self.bits(inputs)
         if self.hidden_bias.requires_grad:
             self.hidden_bias.copy_(-v.mean(0) @ self.weight)
-        self.visible_start.copy_(_log_odds(v) - self.weight @ self._drive(v).sigmoid().mean(0))
+        log_odds = ((v.sum(0) + 1) / (len(v) + 2)).logit()  # one more of each kind: they are finite
+        self.visible_start.copy_(log_odds - self.weight @ self._drive(v).sigmoid().mean(0))
 
     @torch.no_grad()
     def pictures(self) -> dict[str, np.ndarray]:
@@ -168,6 +170,80 @@ class RBM(nn.Module):
         return log_states(gain) * (self.visible / self.sites)
 
 
-def _log_odds(v: Tensor) -> Tensor:
-    """Of each unit being on, with one more example of each kind so that they are finite."""
-    return ((v.sum(0) + 1) / (len(v) + 2)).logit()
+def log_states(logits: Tensor) -> Tensor:
+    """The sum of log(1 + exp(logit)) over the last axis: a layer's states, added up.
+
+    It is nearly all of an RBM's work, and torch's `softplus` is several times slower on a CPU.
+    """
+    size = logits.abs()
+    return (logits.sum(-1) + size.sum(-1)) / 2 - size.sigmoid().log().sum(-1)
+
+
+def bernoulli(logits: Tensor, generator: torch.Generator | None) -> Tensor:
+    """Units drawn from their log-odds. A unit whose odds are NaN is off."""
+    draws = torch.rand(logits.shape, generator=generator, device=logits.device)
+    return draws.lt_(logits.sigmoid())
+
+
+def enumeration_cost(visible: int, hidden: int) -> int:
+    """The smaller layer's states times the larger layer's units."""
+    return max(visible, hidden) << min(visible, hidden, 64)
+
+
+# As one call, the fused evaluator does not take the states for examples when it plans its tiles.
+@wrap_torch_function(lambda w, a, b: (w, a, b))
+def exact_log_z(w: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Add up the smaller layer's states. The other layer's sum is a product, in closed form."""
+    if w.shape[0] < w.shape[1]:
+        w, a, b = w.T, b, a
+    count, places = 1 << w.shape[1], torch.arange(w.shape[1], device=w.device)
+    size, sums = max(16, _CHUNK // w.shape[0]), []
+    for start in range(0, count, size):
+        numbers = torch.arange(start, min(start + size, count), device=w.device)
+        states = (numbers[:, None] >> places & 1).to(w.dtype)
+        sums.append((states @ b + log_states(F.linear(states, w, a))).logsumexp(0))
+    return torch.stack(sums).logsumexp(0)
+
+
+def annealed_log_z(
+    rbm: RBM, examples: Tensor, chains: int = 64, temperatures: int = 5000, seed: int = 0
+) -> Tensor:
+    """Annealed importance sampling, from a mixture whose components sit on the machine's modes.
+
+    From a single component, the chains miss modes that appear late, and Z comes out nats too low.
+    The path is `sum_c p_c(v)^(1 - beta)` times the machine with all its weights times beta.
+    """
+    if min(chains, temperatures, len(examples)) < 1:
+        raise InputError("Importance sampling needs at least 1 example, chain and temperature.")
+    w, a, b = rbm.weight, rbm.visible_bias, rbm.hidden_bias
+    generator = torch.Generator(w.device).manual_seed(seed)
+    bases = _modes(w, a, b, examples, generator)  # [components, visible] log-odds
+    norms = log_states(bases)
+
+    def component(logits: Tensor) -> Tensor:
+        races = torch.empty_like(logits).exponential_(generator=generator)
+        return bases[(logits - races.log()).argmax(1)]
+
+    v = bernoulli(component(w.new_zeros(chains, len(bases))), generator)
+    log_weights = torch.zeros(chains, dtype=torch.float64, device=w.device)
+    for step in range(temperatures):
+        old, beta = step / temperatures, (step + 1) / temperatures
+        drive, fits = torch.addmm(b, v, w), F.linear(v, bases, -norms)
+        log_weights += ((1 - beta) * fits).logsumexp(1) - ((1 - old) * fits).logsumexp(1)
+        log_weights += log_states(beta * drive) - log_states(old * drive) + (beta - old) * (v @ a)
+        h, base = bernoulli(beta * drive, generator), component((1 - beta) * fits)
+        v = bernoulli(base.lerp(F.linear(h, w, a), beta), generator)
+    return (len(b) * math.log(2) + log_weights.logsumexp(0) - math.log(chains)).to(w.dtype)
+
+
+def _modes(w: Tensor, a: Tensor, b: Tensor, examples: Tensor, generator: torch.Generator) -> Tensor:
+    """P(v | h) for the likeliest, and for some ordinary, ends of chains from examples and noise."""
+    picks = torch.randint(len(examples), (_SCOUTS,), generator=generator, device=w.device)
+    logits = torch.cat([torch.addmm(b, examples[picks], w), b.new_zeros(_SCOUTS, len(b))])
+    for _ in range(_SCOUT_STEPS):
+        h = bernoulli(logits, generator)
+        logits = torch.addmm(b, bernoulli(F.linear(h, w, a), generator), w)
+    h = h.unique(dim=0)
+    bases = F.linear(h, w, a)
+    ranked = bases[(h @ b + log_states(bases)).argsort(descending=True)]
+    return torch.cat([ranked[:_MODES], ranked[_MODES :: len(ranked) // _MODES + 1]])

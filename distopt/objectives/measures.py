@@ -1,21 +1,82 @@
-"""The arithmetic of the named objectives, and what each needs of a batch.
+"""What a network's outputs are worth: the interface, and the measures that have a name.
 
 A measure maps outputs `[n, B, ...]` and targets `[B, ...]` to `[n]` without waiting for the device.
 Classes are on the axis after the batch, as in torch. They are moved in front of the batch here,
 because torch reduces a short last axis some twenty times more slowly.
 Examples whose label is `IGNORED` do not count.
-
-A `needs_` function takes one candidate's outputs, and says what is wrong with the batch, or None.
 """
 
+import copy
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from distopt.data.labels import squeezed
-from distopt.data.schema import IGNORED
+from distopt.data.schema import IGNORED, Scores, Task
+from distopt.errors import InputError
+
+_TILE = 320_000  # outputs that a CPU scores at once; more would leave its cache
+LOGITS = Scores()
+Measure = Callable[[Tensor, Tensor], Tensor]
+_WANTS_VALUES = "It needs one target for each output, or integer class labels."
+_WANTS_LABELS = (
+    "It needs a score for each class, [batch, classes], and integer labels, [batch]. "
+    "For regression, use 'squared-error' or 'absolute-error'."
+)
+
+
+@dataclass(eq=False)
+class Objective(ABC):
+    """A figure computed from a whole batch's outputs and targets. Values have the user's sign."""
+
+    name: str
+    maximize: bool
+    smooth: bool | None
+    """Whether it has a gradient. None for a user's function that has not been `checked`."""
+    task: Task | Literal["binary"] | None
+    """What it takes the targets for. None for a user's function, which gets them as they are."""
+    batched: bool
+    """Whether many candidates are scored in one call."""
+
+    def stack(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """`[n, B, ...]` to `[n]`: each candidate's value, NaN if an output is NaN or +inf."""
+        size = _TILE // max(1, math.prod(outputs.shape[1:])) if outputs.is_cpu else len(outputs)
+        dtype = torch.promote_types(outputs.dtype, torch.float32)
+        tiles = outputs.split(max(1, size))
+        return torch.cat([self._values(tile.to(dtype), targets) for tile in tiles])
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """`[B, ...]` to a scalar, which is differentiable if the objective is smooth."""
+        return self.stack(outputs[None], targets)[0]
+
+    @abstractmethod
+    def checked(self, outputs: Tensor, targets: Tensor, scores: Scores = LOGITS) -> Self:
+        """The objective to use from now on, or an `InputError` if it cannot take this batch.
+
+        `scores` tells a named objective how to read the outputs as classes.
+        """
+
+    @abstractmethod
+    def _values(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
+
+    def _misfit(self, outputs: Tensor, targets: Tensor, reason: str) -> InputError:
+        kind = str(targets.dtype).removeprefix("torch.")
+        return InputError(
+            f"{self.name!r} cannot score outputs of shape {list(outputs.shape)} against {kind} "
+            f"targets of shape {list(targets.shape)}. {reason}"
+        )
+
+
+def poison(outputs: Tensor) -> Tensor:
+    """`[n]`: NaN for a candidate with an output that is NaN or +inf, else 0. -inf is a mask."""
+    return outputs.detach().sum(tuple(range(1, outputs.ndim))).clamp_min(0) * 0
 
 
 def paired(shape: Sequence[int], targets: Tensor) -> bool:
@@ -37,10 +98,6 @@ def is_whole(targets: Tensor) -> bool:
     return not targets.is_floating_point() or bool((targets % 1 == 0).all())
 
 
-def is_binary(targets: Tensor) -> bool:
-    return bool(((targets == 0) | (targets == 1)).all())
-
-
 def are_probabilities(scores: Tensor) -> bool:
     """Whether `[B, C, ...]` is a distribution over the classes, as a softmax gives."""
     return bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-4).all())
@@ -51,12 +108,91 @@ def probabilities(outputs: Tensor) -> Tensor:
     return outputs if are_probabilities(outputs) else outputs.softmax(1)
 
 
+class NamedLoss(Objective):
+    """A measure, and the task that it declares."""
+
+    def __init__(self, name: str, task: Any, measure: Measure, maximize: bool = False) -> None:
+        super().__init__(name, maximize, not maximize, task, batched=True)
+        self.measure, self.scores = measure, LOGITS
+
+    def usual(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Stacked outputs and their targets, in the layout that the measures expect."""
+        if self.scores.axis == -1:
+            outputs = outputs.movedim(-1, 2)
+        if self.scores.threshold and not self.smooth:
+            outputs = outputs - self.scores.threshold
+        if self.scores.ignored != IGNORED:
+            targets = targets.long().masked_fill(targets == self.scores.ignored, IGNORED)
+        return outputs, targets
+
+    def _values(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.measure(*self.usual(outputs, targets)) + poison(outputs)
+
+    def checked(self, outputs: Tensor, targets: Tensor, scores: Scores = LOGITS) -> Self:
+        adapted = copy.copy(self)
+        adapted.scores = scores
+        stacked, labels = adapted.usual(outputs[None], targets)
+        if reason := self._objection(stacked[0], labels):
+            raise self._misfit(outputs, targets, reason)
+        return adapted
+
+    def _objection(self, outputs: Tensor, targets: Tensor) -> str | None:
+        """What is wrong with one candidate's outputs and their targets, for this task."""
+        shape, one_each = outputs.shape, paired(outputs.shape, targets)
+        if self.task == "unlabelled" or (self.task == "regression" and one_each):
+            return None
+        if self.task == "binary":
+            fits = one_each and ((targets >= 0) & (targets <= 1)).all()
+            return None if fits else "It needs one target between 0 and 1 for each output."
+        if self.measure is _cross_entropy:
+            if len(shape) == 1 or shape[1] == 1:
+                return f"{_WANTS_LABELS} For one logit, use 'binary-cross-entropy'."
+            soft = targets.shape == shape and (targets >= 0).all()
+            if soft and ((targets.sum(1) - 1).abs() < 1e-2).all():
+                return None
+        if (labelled(shape, targets) or single(shape, targets)) and is_whole(targets):
+            last, labels = 1 if one_each else shape[1] - 1, targets.long()
+            stray = labels[(labels != IGNORED) & ((labels < 0) | (labels > last))].tolist()
+            if not stray:
+                return None
+            if not one_each:
+                return f"The label {stray[0]} is out of range: the model has classes 0 to {last}."
+        return _WANTS_VALUES if self.task == "regression" else _WANTS_LABELS
+
+
+class CostMatrix(NamedLoss):
+    """A loss that is the mean cost of the predicted classes. It has no gradient.
+
+    Args:
+        matrix: A square table, in which `matrix[true][predicted]` is the cost of a prediction.
+            With `CostMatrix([[0, 1], [5, 0]])`, missing a 1 costs as much as five false alarms.
+    """
+
+    def __init__(self, matrix: Any) -> None:
+        wanted = "A cost matrix is a square table of finite numbers, costs[true][predicted]"
+        try:
+            costs = torch.as_tensor(matrix, dtype=torch.float32, device="cpu").detach().clone()
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"{wanted}: {error}.") from error
+        if costs.ndim != 2 or not 1 < len(costs) == costs.shape[1] or not costs.isfinite().all():
+            raise InputError(f"{wanted}, with a row a class. Its shape is {list(costs.shape)}.")
+        super().__init__("cost", "classification", partial(_mean_cost, costs))
+        self.smooth, self._classes = False, len(costs)
+
+    def _objection(self, outputs: Tensor, targets: Tensor) -> str | None:
+        if reason := super()._objection(outputs, targets):
+            return reason
+        count, rows = _predictions(outputs[None], targets)[2], self._classes
+        misfit = f"The cost matrix has {rows} rows, but the model has {count} classes."
+        return None if count == rows else misfit
+
+
 def _classes_first(outputs: Tensor) -> Tensor:
     """`[n, B, C, ...]` to `[n, C, examples]`."""
     return outputs.transpose(1, 2).flatten(2).contiguous()
 
 
-def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
+def _cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
     logs = _classes_first(outputs).log_softmax(1)
     if paired(outputs.shape[1:], targets):
         wanted = _classes_first(targets[None]).to(logs)
@@ -66,7 +202,7 @@ def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
     return -_mean_of_known(picked[:, 0], labels)
 
 
-def binary_cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
+def _binary_cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
     logits = outputs.flatten(1)
     wanted = targets.flatten().to(logits).expand_as(logits)
     return functional.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean(1)
@@ -87,19 +223,11 @@ def _mean_of_known(values: Tensor, labels: Tensor) -> Tensor:
     return values.where(known, 0).sum(1) / known.sum()
 
 
-def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
-    return _mean_error(torch.square, outputs, targets)
+def _root_error(outputs: Tensor, targets: Tensor) -> Tensor:
+    return 0.5 * _mean_error(torch.square, outputs, targets).sqrt()
 
 
-def absolute_error(outputs: Tensor, targets: Tensor) -> Tensor:
-    return _mean_error(torch.abs, outputs, targets)
-
-
-def root_error(outputs: Tensor, targets: Tensor) -> Tensor:
-    return 0.5 * squared_error(outputs, targets).sqrt()
-
-
-def predictions(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, int]:
+def _predictions(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, int]:
     """Predicted classes `[n, examples]`, true ones `[examples]`, and the number of classes.
 
     A tie goes to the first class. A single output is the logit of class 1.
@@ -121,98 +249,78 @@ def _tally(classes: Tensor, count: int, counted: Tensor) -> Tensor:
     return counted.new_zeros(*classes.shape[:-1], count).scatter_add_(-1, classes, counted)
 
 
-def _recalls(outputs: Tensor, targets: Tensor) -> Tensor:
-    """`[n, C]`, NaN for a class that the batch lacks."""
-    predicted, labels, count = predictions(outputs, targets)
-    return _tally(labels, count, predicted == labels) / _tally(labels, count, labels != IGNORED)
+def _recall(outputs: Tensor, targets: Tensor, worst: bool = False) -> Tensor:
+    """The mean or the `worst` recall of the classes that the batch has."""
+    predicted, labels, count = _predictions(outputs, targets)
+    recalls = _tally(labels, count, predicted == labels) / _tally(labels, count, labels != IGNORED)
+    return recalls.nan_to_num(1).amin(1) if worst else recalls.nanmean(1)
 
 
-def accuracy(outputs: Tensor, targets: Tensor) -> Tensor:
-    predicted, labels, _ = predictions(outputs, targets)
+def _accuracy(outputs: Tensor, targets: Tensor) -> Tensor:
+    predicted, labels, _ = _predictions(outputs, targets)
     return _mean_of_known((predicted == labels).float(), labels)
 
 
-def macro_f1(outputs: Tensor, targets: Tensor) -> Tensor:
-    predicted, labels, count = predictions(outputs, targets)
+def _macro_f1(outputs: Tensor, targets: Tensor) -> Tensor:
+    predicted, labels, count = _predictions(outputs, targets)
     known = labels != IGNORED
     seen = _tally(predicted, count, known) + _tally(labels, count, known)
     return (2 * _tally(labels, count, predicted == labels) / seen).nanmean(1)
 
 
-def mean_recall(outputs: Tensor, targets: Tensor) -> Tensor:
-    return _recalls(outputs, targets).nanmean(1)
+def _mean_cost(costs: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
+    predicted, labels, count = _predictions(outputs, targets)
+    costs = costs.to(outputs.device, non_blocking=True)
+    return _mean_of_known(costs.take(labels.clamp_min(0) * count + predicted), labels)
 
 
-def worst_recall(outputs: Tensor, targets: Tensor) -> Tensor:
-    return _recalls(outputs, targets).nan_to_num(1).amin(1)
+def _mean(outputs: Tensor, _: Tensor) -> Tensor:
+    """For a model that needs no labels, and whose outputs are its examples' losses."""
+    return outputs.flatten(1).mean(1)
 
 
-class MeanCost:
-    """The mean of `costs[true, predicted]`."""
-
-    def __init__(self, costs: Tensor) -> None:
-        self.costs = costs
-        self._placed: dict[torch.device, Tensor] = {}
-
-    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        predicted, labels, count = predictions(outputs, targets)
-        if outputs.device not in self._placed:
-            self._placed[outputs.device] = self.costs.to(outputs.device)
-        costs = self._placed[outputs.device].take(labels.clamp_min(0) * count + predicted)
-        return _mean_of_known(costs, labels)
-
-    def __reduce__(self) -> tuple[type, tuple[Tensor]]:
-        return MeanCost, (self.costs,)
-
-    def objection(self, outputs: Tensor, targets: Tensor) -> str | None:
-        if reason := needs_labels(outputs, targets):
-            return reason
-        count = predictions(outputs[None], targets)[2]
-        if count != len(self.costs):
-            return f"The cost matrix has {len(self.costs)} rows, but the model has {count} classes."
-        return None
-
-
-_WANTS_LABELS = (
-    "It needs a score for each class, [batch, classes], and integer labels, [batch]. "
-    "For regression, use 'squared-error' or 'absolute-error'."
+_LOSSES = (
+    NamedLoss("cross-entropy", "classification", _cross_entropy),
+    NamedLoss("binary-cross-entropy", "binary", _binary_cross_entropy),
+    NamedLoss("squared-error", "regression", partial(_mean_error, torch.square)),
+    NamedLoss("absolute-error", "regression", partial(_mean_error, torch.abs)),
+    NamedLoss("root-error", "regression", _root_error),
+    NamedLoss("mean", "unlabelled", _mean),
+    NamedLoss("accuracy", "classification", _accuracy, maximize=True),
+    NamedLoss("macro-f1", "classification", _macro_f1, maximize=True),
+    NamedLoss("balanced-accuracy", "classification", _recall, maximize=True),
+    NamedLoss("worst-class-recall", "classification", partial(_recall, worst=True), maximize=True),
 )
+NAMED = {loss.name: loss for loss in _LOSSES}
+NAMES = (*NAMED, "cost")
 
 
-def _out_of_range(targets: Tensor, count: int) -> str | None:
-    labels = targets.long()
-    stray = labels[(labels != IGNORED) & ((labels < 0) | (labels >= count))]
-    if len(stray):
-        return f"The label {int(stray[0])} is out of range: the model has classes 0 to {count - 1}."
-    return None
+def class_report(
+    outputs: Tensor, targets: Tensor, classes: Sequence[str] | None = None, scores: Scores = LOGITS
+) -> dict[str, Any]:
+    """The `accuracy`, figures for each of the `classes`, and `confusion[true][predicted]`.
 
-
-def needs_labels(outputs: Tensor, targets: Tensor) -> str | None:
-    if labelled(outputs.shape, targets) and is_whole(targets):
-        return _out_of_range(targets, outputs.shape[1])
-    if single(outputs.shape, targets) and is_whole(targets) and not _out_of_range(targets, 2):
-        return None
-    return _WANTS_LABELS
-
-
-def needs_distribution(outputs: Tensor, targets: Tensor) -> str | None:
-    if outputs.ndim == 1 or outputs.shape[1] == 1:
-        return f"{_WANTS_LABELS} For two classes from one output, use 'binary-cross-entropy'."
-    soft = targets.shape == outputs.shape
-    if soft and (targets >= 0).all() and ((targets.sum(1) - 1).abs() < 1e-2).all():
-        return None
-    return needs_labels(outputs, targets)
-
-
-def needs_bits(outputs: Tensor, targets: Tensor) -> str | None:
-    if paired(outputs.shape, targets) and ((targets >= 0) & (targets <= 1)).all():
-        return None
-    return "It needs one target between 0 and 1 for each output."
-
-
-def needs_values(outputs: Tensor, targets: Tensor) -> str | None:
-    if paired(outputs.shape, targets):
-        return None
-    if labelled(outputs.shape, targets) and is_whole(targets):
-        return _out_of_range(targets, outputs.shape[1])
-    return "It needs one target for each output, or integer class labels."
+    Each class has a `name`, `precision`, `recall`, `f1` and `support`. A ratio of nothing is 0.
+    """
+    usual = NAMED["accuracy"].checked(outputs, targets, scores).usual
+    if poison(outputs[None]).isnan():
+        raise InputError("The model's outputs are not all finite, so it predicts no class.")
+    predicted, labels, count = _predictions(*usual(outputs[None].double(), targets))
+    if classes is not None and len(classes) > count:
+        raise InputError(f"The data has {len(classes)} classes, but the model has only {count}.")
+    names = [*(classes or ()), *range(len(classes or ()), count)]
+    cells = (labels * count + predicted[0])[labels != IGNORED]
+    confusion = cells.bincount(minlength=count**2).view(count, count)
+    counts = (confusion.diagonal().tolist(), confusion.sum(0).tolist(), confusion.sum(1).tolist())
+    rows = [
+        {
+            "name": str(name),
+            "precision": hits / max(claimed, 1),
+            "recall": hits / max(support, 1),
+            "f1": 2 * hits / max(claimed + support, 1),
+            "support": support,
+        }
+        for name, hits, claimed, support in zip(names, *counts, strict=True)
+    ]
+    accuracy = int(confusion.trace()) / max(len(cells), 1)
+    return {"accuracy": accuracy, "classes": rows, "confusion": confusion.tolist()}

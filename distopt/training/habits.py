@@ -11,7 +11,7 @@ from distopt.data import Batch
 from distopt.data.seeding import Generators
 from distopt.errors import InputError
 from distopt.evaluator.trace import substitute
-from distopt.objectives.losses import Objective
+from distopt.objectives import Objective
 
 
 @dataclass(frozen=True)

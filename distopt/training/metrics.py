@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from distopt.data import Source
-from distopt.models.calls import outputs_of
-from distopt.objectives.losses import Objective
+from distopt.models import outputs_of
+from distopt.objectives import Objective
 from distopt.profiles import PROFILES
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from distopt.data import Data
 from distopt.devices import gpu_arithmetic, is_gpu
 from distopt.evaluator.loop import Precision
-from distopt.objectives.losses import Objective
+from distopt.objectives import Objective
 from distopt.training.habits import Habits
 from distopt.training.replica import Replica
 from distopt.training.settings import Refiner

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from distopt.data import Batch, Source
 from distopt.data.seeding import seeded
 from distopt.errors import InputError
-from distopt.models.calls import outputs_of
+from distopt.models import outputs_of
 from distopt.models.rbm import RBM
 from distopt.objectives.losses import Objective
 from distopt.population.rng import subseed

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distopt.data import Batch
-from distopt.data.batch import parts
+from distopt.data import Batch, parts
 from distopt.training.replica import Replica
 from distopt.training.task import Task
 from distopt.training.validator import Validator

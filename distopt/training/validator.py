@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from distopt.data import Source
-from distopt.models.calls import outputs_of
-from distopt.models.state import load_tensor_state, tensor_state
+from distopt.models import load_tensor_state, outputs_of, tensor_state
 from distopt.population.rng import subseed
 from distopt.report import Summaries, signed
 from distopt.training.metrics import figures, predict

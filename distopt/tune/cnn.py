@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from distopt.api.objectives import LOSSES
+from distopt.api.inputs import LOSSES
 from distopt.data import Data, Schema, Source, load_data
 from distopt.errors import InputError
 from distopt.models import build_model
-from distopt.models.stages import MOST_STAGES, name_stages
+from distopt.models.build import MOST_STAGES, name_stages
 from distopt.names import unknown
-from distopt.objectives.losses import resolve_objective
+from distopt.objectives import resolve_objective
 from distopt.training.metrics import figures, predict
 from distopt.training.settings import Refiner
 from distopt.training.trainer import Trainer

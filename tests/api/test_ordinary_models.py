@@ -9,7 +9,7 @@ from torch import nn
 
 import distopt
 from distopt.algorithms import ALGORITHMS
-from distopt.models.builtin import MODEL_NAMES
+from distopt.models import MODEL_NAMES
 from distopt.training.optimizers import CONTRASTIVE, RECIPES
 from tests.helpers import TRAIN, VAL, fit, loss_on, resume, same_weights, seeded, tiny_cnn, trace
 

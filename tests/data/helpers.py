@@ -9,7 +9,7 @@ from PIL import Image
 
 from distopt.api.inputs import load_model_and_data
 from distopt.api.settings import Settings
-from distopt.data.batch import parts
+from distopt.data import parts
 
 
 def pictures(count=60, channels=1, side=8):

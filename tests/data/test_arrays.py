@@ -9,7 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distopt.data import Schema, builtin, load_data, load_examples
+from distopt.data import Schema, files, load_data
+from distopt.data.load import load_examples
 from distopt.errors import InputError
 from tests.data.helpers import as_tensors, assert_same_data, equal, for_model, pictures, whole
 
@@ -179,14 +180,14 @@ def test_the_sample_is_balanced_and_small():
     assert (data.train.size, data.val.size, data.test) == (4000, 1000, None)
     assert data.schema.classes[9] == "Ankle boot" and data.schema.input_shape == (1, 28, 28)
     assert whole(load_examples("sample", data.schema)).targets.bincount().tolist() == [500] * 10
-    assert sum(path.stat().st_size for path in builtin.SAMPLE.iterdir()) < 3e6
+    assert sum(path.stat().st_size for path in files.SAMPLE.iterdir()) < 3e6
 
 
 def test_installed_fashion_mnist_needs_no_torchvision():
     program = (
         "import sys; sys.modules['torchvision'] = None\n"
-        "from distopt.data import builtin, load_data; import distopt.models\n"
-        "builtin.DEBIAN_FASHION = builtin.SAMPLE\n"
+        "from distopt.data import files, load_data; import distopt.models\n"
+        "files.DEBIAN_FASHION = files.SAMPLE\n"
         "assert load_data('fashion-mnist').val.size == 500"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -3,7 +3,8 @@ import pandas as pd
 import pytest
 import torch
 
-from distopt.data import Schema, load_data, load_examples, load_inputs
+from distopt.data import Schema, load_data
+from distopt.data.load import load_examples, load_inputs
 from distopt.errors import InputError
 from tests.data.helpers import assert_same_data, equal, for_model, pictures, whole
 
@@ -122,10 +123,10 @@ def test_the_label_column_by_name(write):
 
 def test_new_files_are_read_by_column_name(write):
     schema = load_data(write(CLEAN)).schema
-    expected = whole(load_inputs([write(CLEAN)], schema)[1]).slice(0, 1)
+    expected = whole(load_inputs([write(CLEAN)], schema)[1][0]).slice(0, 1)
     (height, girth) = VALUES[0]
     for text, line in (f"Girth,note,height\n{girth},new,{height}", 2), (f"{height},{girth}", 1):
-        names, source = load_inputs([path := write(text)], schema)
+        names, (source,) = load_inputs([path := write(text)], schema)
         assert names == [f"{path}:{line}"] and equal(whole(source), expected)
     with pytest.raises(InputError, match="lacks the training data's column 'girth'"):
         load_inputs([write("height,kind\n1,oak")], schema)
@@ -190,10 +191,10 @@ def test_new_files_keep_the_training_categories(write):
     schema = load_data(passengers(), label="Survived").schema
     new = write("Sex,Age,Alone,Children\nMale,30,1,1\nother,30,FALSE,0\n")
     with pytest.warns(UserWarning, match=r"unknown values.*Sex \(1\)"):
-        values = whole(load_inputs([new], schema)[1]).inputs
+        values = whole(load_inputs([new], schema)[1][0]).inputs
     assert values[:, [0, 1, 4, 5, 6]].tolist() == [[0, 1, 0, 1, 0], [0, 0, 1, 0, 0]]
     assert values[0, 3] > 0 > values[1, 3]
-    names, source = load_inputs(passengers().iloc[[1, 2]], schema)
+    names, (source,) = load_inputs(passengers().iloc[[1, 2]], schema)
     assert names == ["1", "2"] and source.size == 2
 
 
@@ -216,7 +217,9 @@ def test_a_table_of_pixels_equals_the_images(write):
     assert_same_data(data, images)
     new = write(frame.drop(columns="label").to_csv(index=False), "new.csv")
     for schema in data.schema, images.schema:
-        assert torch.equal(whole(load_inputs([new], schema)[1]).inputs, torch.tensor(pixels) / 255)
+        assert torch.equal(
+            whole(load_inputs([new], schema)[1][0]).inputs, torch.tensor(pixels) / 255
+        )
     flat = whole(for_model(path, model=torch.nn.Linear(64, 3)).val)
     assert torch.equal(flat.inputs, whole(images.val).inputs.flatten(1))
     assert whole(load_data(path, image_shape=(4, 2, 8)).val).inputs.shape == (6, 4, 2, 8)

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import distopt
 from distopt.blocks import schedule as network
-from distopt.data import load_data, streams
+from distopt.data import load_data
 from distopt.errors import InputError
 from tests.data.helpers import as_tensors, assert_same_data, equal, for_model, pictures, whole
 from tests.helpers import fit
@@ -64,9 +64,9 @@ def stack(items):
 
 @pytest.fixture(autouse=True)
 def short_streams(monkeypatch):
-    monkeypatch.setattr(streams, "MOST_SCANNED", 200)
-    monkeypatch.setattr(streams, "WINDOW", 50)
-    monkeypatch.setattr(streams, "LONGEST_PASS", 300)
+    monkeypatch.setattr("distopt.data.datasets.MOST_SCANNED", 200)
+    monkeypatch.setattr("distopt.data.lazy.WINDOW", 50)
+    monkeypatch.setattr("distopt.data.lazy.LONGEST_PASS", 300)
 
 
 MAP_STYLE = {
@@ -156,6 +156,7 @@ def test_a_samplers_weights_are_used(lazy, request):
         assert (labels == 0).float().mean() == pytest.approx(share, abs=0.04) and labels.max() == 1
     assert equal(data.train.batch(0, 0, 20).slice(5, 20), data.train.to("cpu").batch(0, 5, 15))
     assert equal(whole(data.val), whole(load_data((X, Y)).val))
+    assert not data.train.is_fixed(256) and data.val.is_fixed(256) != lazy
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")

@@ -6,7 +6,8 @@ import pytest
 import torch
 from PIL import Image
 
-from distopt.data import load_data, load_examples, load_inputs
+from distopt.data import load_data
+from distopt.data.load import load_examples, load_inputs
 from distopt.errors import InputError
 from tests.data.helpers import (
     as_tensors,
@@ -140,7 +141,7 @@ def test_16_bit_images_keep_their_contrast(tmp_path, factor):
         whole(data.val).inputs, torch.tensor(PIXELS) / 255, atol=1.01 / 255, rtol=0
     )
     Image.new("I;16", (8, 8), 51 * factor).save(tmp_path / "dim.png")
-    dim = whole(load_inputs([tmp_path / "dim.png"], data.schema)[1]).inputs
+    dim = whole(load_inputs([tmp_path / "dim.png"], data.schema)[1][0]).inputs
     assert dim.mean() == pytest.approx(0.2, abs=0.005)
 
 
@@ -189,10 +190,10 @@ def test_inputs_to_predict_on(tmp_path):
     np.save(tmp_path / "new.npy", PIXELS[5:6])
     schema = load_data(folder).schema
     paths = [folder / "cat/059.png", folder / "bee", tmp_path / "new.npz", tmp_path / "new.npy"]
-    names, source = load_inputs(paths, schema)
-    assert names[0] == str(paths[0]) and names[-2] == f"{paths[2]}[1]" and len(names) == source.size
+    names, sources = load_inputs(paths, schema)
+    assert names[0] == str(paths[0]) and names[-2] == f"{paths[2]}[1]" and len(names) == 24
     expected = torch.tensor(PIXELS[[59, *range(20, 40), 0, 1, 5]]) / 255
-    assert torch.equal(whole(source).inputs, expected)
+    assert torch.equal(torch.cat([whole(source).inputs for source in sources]), expected)
     with pytest.raises(InputError, match="no file or folder"):
         load_inputs([tmp_path / "missing.png"], schema)
     normalised = load_data((expected - 0.5, torch.arange(24) % 2)).schema

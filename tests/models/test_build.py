@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from distopt.data import Schema
+from distopt.data import Batch, Schema
 from distopt.errors import InputError
-from distopt.models import MODEL_NAMES, build_model
+from distopt.models import MODEL_NAMES, build_model, trial_outputs
 
 
 def schema(*shape, outputs=10, **fields):
@@ -92,3 +92,17 @@ def test_lazy_modules_and_references():
 def test_bad_models_are_named(spec, shape, message):
     with pytest.raises(InputError, match=message):
         build_model(spec, schema(*shape), 0)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (nn.Flatten(0), "one row an example"),
+        (nn.RNN(3, 2), "not a tuple"),
+        (nn.Linear(4, 2), r"cannot take a batch of shape \[5, 3\]"),
+        (nn.Linear(3, 2).double(), r"model.float\(\)"),
+    ],
+)
+def test_a_model_that_does_not_fit_a_batch_is_named(model, message):
+    with pytest.raises(InputError, match=message):
+        trial_outputs(model, Batch(torch.zeros(5, 3), torch.zeros(5)))

@@ -10,8 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import distopt
 from distopt import RBM
-from distopt.data.arrays import ArraySource
-from distopt.objectives.losses import resolve_objective
+from distopt.data import ArraySource
+from distopt.objectives import resolve_objective
 from distopt.training.trainer import Trainer
 
 QUIET = {"actors": 0, "out": False, "progress": False}

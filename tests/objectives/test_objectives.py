@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from distopt.data.schema import Scores
 from distopt.errors import InputError
-from distopt.objectives.losses import NAMES, CostMatrix, class_report, resolve_objective
+from distopt.objectives import NAMES, CostMatrix, class_report, resolve_objective
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -202,8 +202,6 @@ LABELS = torch.arange(20) % 4
         ("cross-entropy", draw(20, 4), LABELS - 1, "label -1 is out of range"),
         ("squared-error", draw(20, 4), draw(20), "one target for each output"),
         ("binary-cross-entropy", draw(20), LABELS, "between 0 and 1"),
-        ("accuracy", draw(19, 4), LABELS, "one row an example"),
-        ("accuracy", (draw(20, 4),), LABELS, "not tuple"),
         (CostMatrix(COSTS), draw(20, 5), LABELS, "4 rows, but the model has 5"),
         (nn.CrossEntropyLoss(reduction="none"), draw(20, 4), LABELS, r"one number.*\[20\]"),
         (lambda o, t: None, draw(20, 4), LABELS, "returned None"),
@@ -324,7 +322,7 @@ def test_a_function_that_vmap_took_only_on_the_trial_batch_still_scores():
 
     outputs, targets = batch()
     objective = resolve_objective(loss).checked(outputs[0, :16], targets[:16])
-    assert objective.vectorised
+    assert objective.batched
     torch.testing.assert_close(
         objective.stack(outputs, targets), outputs.square().mean((1, 2)) ** 2
     )

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch import nn, optim
 
 import distopt
-from distopt.data.arrays import ArraySource
-from distopt.objectives.losses import resolve_objective
+from distopt.data import ArraySource
+from distopt.objectives import resolve_objective
 from distopt.runs.trees import dumps, loads
 from distopt.training.moments import load_moments, read_moments
 from distopt.training.optimizers import CONTRASTIVE, FIRST_ORDER, RECIPES, conjugate_gradients
