@@ -26,16 +26,16 @@ ROLES = ("first actor", "second actor", "coordinator")
 
 
 class Killer:
-    """A callback. Once a team has broken new ground, one of its processes is soon killed."""
+    """A callback. Once an executor has broken new ground, one of its processes is soon killed."""
 
-    def __init__(self, teams, count, longest, seed):
-        self.teams, self.count, self.longest = teams, count, longest
+    def __init__(self, executors, count, longest, seed):
+        self.executors, self.count, self.longest = executors, count, longest
         self.random = random.Random(seed)
         self.kills, self.doomed, self.blow = [], None, None
 
     def __call__(self, report):
-        team = self.teams[-1]
-        if team is self.doomed:
+        executor = self.executors[-1]
+        if executor is self.doomed:
             return False
         if self.blow:
             role, moment = self.blow
@@ -43,9 +43,9 @@ class Killer:
             self.kills.append({"role": role, "generation": report.generation, "seconds": seconds})
         if len(self.kills) == self.count:
             return True
-        victims = list(zip(ROLES, processes(team), strict=True))
+        victims = list(zip(ROLES, processes(executor), strict=True))
         delay = self.random.uniform(0, self.longest)
-        self.doomed = team
+        self.doomed = executor
         threading.Timer(delay, self._kill, self.random.choice(victims)).start()
         return False
 
@@ -59,8 +59,8 @@ def kills(args):
     settings = {"actors": 2, "device": "cpu", "evaluator": "loop", "population": 16}
     settings |= {"batch_size": 32, "seed": args.seed, "out": False, "progress": False}
     settings["refiner"] = args.refiner and distopt.Refiner(args.refiner, when=10, steps=20)
-    with open_cluster("local"), watching() as teams:
-        killer = Killer(teams, args.count, args.within, args.seed)
+    with open_cluster("local"), watching() as executors:
+        killer = Killer(executors, args.count, args.within, args.seed)
         result = distopt.fit("cnn-small", "sample", generations=10**9, callbacks=killer, **settings)
         expected = distopt.fit("cnn-small", "sample", generations=result.generations, **settings)
     exact = same_weights(result.model, expected.model) and trace(result) == trace(expected)

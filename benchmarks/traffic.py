@@ -100,12 +100,12 @@ def distopt_marks(name, layers, agents, count):
     settings = {"algorithm": name, "layers": layers, "population": agents, "actors": 3}
     if refiner := ALGORITHMS[name].refiner:
         settings["refiner"] = distopt.Refiner(refiner, steps=1, batch_size=4)
-    with saving_every(0), watching() as teams:
+    with saving_every(0), watching() as executors:
         distopt.fit(
             "cnn-small", "sample", generations=WARM + count, callbacks=mark, **settings, **QUIET
         )
-    [team] = teams
-    assert len({it.process.host for it in team.workers}) == 3
+    [executor] = executors
+    assert len({it.process.host for it in executor.workers}) == 3
     return marks
 
 
@@ -151,14 +151,14 @@ def footprint(args):
 
     def mark(report):
         if report.generation in (1, args.generations):
-            process = psutil.Process(teams[-1].coordinator.process.pid)
+            process = psutil.Process(executors[-1].coordinator.process.pid)
             cpu, memory = sum(process.cpu_times()[:2]), process.memory_full_info().uss
             marks.append((time.monotonic(), cpu, memory))
 
     settings = {"layers": "all", "population": 32, "generations": args.generations, **QUIET}
     threading.Thread(target=sample, daemon=True).start()
     began = time.monotonic()
-    with watching() as teams:
+    with watching() as executors:
         result = distopt.fit(args.model, "sample", actors=args.actors, callbacks=mark, **settings)
     done.set()
     seconds, cpu, _ = np.subtract(marks[1], marks[0]) / (args.generations - 1)

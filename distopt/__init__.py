@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 # Names are imported when first used, so that `distopt --help` does not wait for torch.
 _HOMES = {
-    "api.train": "fit resume",
+    "api.train": "fit resume Result",
     "api.saved": "load evaluate predict",
     "api.minimize": "minimize Minimum",
-    "api.result": "Result",
     "algorithms": "Algorithm GA PSO Wolf Elephant Annealing ES LeungGA HGAPSO OPSO PSOBP SACNN "
     "AdaptiveWolf Bat AdaptiveBat Firefly Tabu DE Random Gradient PBT Memetic",
     "algorithms.base": "Turn",

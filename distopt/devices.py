@@ -1,6 +1,8 @@
 """What this process may compute on: its cores and memory, and the GPU with its arithmetic."""
 
+import ctypes
 import os
+import platform
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +20,7 @@ GPU = "cuda"
 """Torch's name for the kind of device that the setting `device="cuda"` stands for."""
 
 _FAILURES = ("CUBLAS_STATUS_EXECUTION_FAILED", "CUDNN_STATUS_EXECUTION_FAILED")
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
 
 
 @dataclass(frozen=True)
@@ -123,3 +126,16 @@ def gpu_arithmetic(device: torch.device, tf32: bool = False) -> Iterator[None]:
         (cudnn.deterministic, cudnn.benchmark), cudnn.allow_tf32 = choice, precisions[0] == "tf32"
         for part, precision in zip(parts, precisions, strict=True):
             part.fp32_precision = precision
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from giving each tile's activations back to the kernel, to be faulted in again.
+
+    It changes the whole process, so it is for processes that are distopt's own.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        if not mallopt(_MMAP_THRESHOLD, 256 << 20):
+            mallopt(_MMAP_THRESHOLD, 32 << 20)  # the most that glibc took before 2.35
+        mallopt(_TRIM_THRESHOLD, 512 << 20)
+        mallopt(_TOP_PAD, 64 << 20)  # a thread's arena is trimmed by this, not by the threshold

@@ -8,9 +8,9 @@ import numpy as np
 from pydantic import Field
 
 from distopt.options import Options
-from distopt.population.commands import Borrow
 from distopt.population.handle import Population
 from distopt.population.rng import NoiseKind
+from distopt.population.workers import Borrow
 
 SearchMode = Literal["function", "whole", "blocks"]
 """What is searched: a plain function, a network's whole weight vector, or a block of it."""

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from distopt.algorithms.base import Algorithm
 from distopt.algorithms.operators import around
-from distopt.population.commands import Borrow
 from distopt.population.handle import Population
 from distopt.population.rows import Rows
+from distopt.population.workers import Borrow
 
 
 class ES(Algorithm):

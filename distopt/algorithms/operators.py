@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from distopt.algorithms.base import Algorithm
-from distopt.population.commands import Borrow
 from distopt.population.handle import Population
 from distopt.population.rows import Rows
+from distopt.population.workers import Borrow
 
 
 class Led(Algorithm):

@@ -8,8 +8,8 @@ from pydantic import Field, model_validator
 
 from distopt.algorithms.operators import ranks
 from distopt.algorithms.pso import PSO, velocity
-from distopt.population.commands import Borrow
 from distopt.population.handle import Population
+from distopt.population.workers import Borrow
 
 TUNED = ("inertia", "final_inertia", "c1", "c2", "speed_limit")
 LOW, HIGH = np.array([0, 0, 0, 0, 0.001]), np.array([1.2, 1.2, 4, 4, 1])

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from distopt.algorithms.base import Algorithm
 from distopt.algorithms.operators import around, ranks, stir
-from distopt.population.commands import Borrow
 from distopt.population.handle import Population
 from distopt.population.rows import Rows
+from distopt.population.workers import Borrow
 
 
 def velocity(

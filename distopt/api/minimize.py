@@ -29,10 +29,12 @@ class Minimum:
     """The best point that was scored, and its loss."""
 
     x: torch.Tensor
+    """`[d]`, in float64."""
     loss: float
     evaluations: int
     generations: int
     stopped_by: str
+    """A limit's name, `callback` or `signal`."""
     findings: dict[str, Any]
     _log: History = field(repr=False, compare=False)
 
@@ -55,24 +57,16 @@ def minimize(
     job = function_job(f, bounds, settings)
     progress, found = Progress(enabled=False), _BestSoFar()
     with RunFolder.temporary() as folder, Signals() as signals, RunLog(folder, {}) as log:
-        outcome = Driver(job, folder, log, progress, signals, found).run()
-        history = log.history()
-    best = found.point if outcome.stopped_by == "signal" else found.final
+        driver = Driver(job, folder, log, progress, signals, found)
+        stopped_by, history = driver.run(), log.history()
+    best = found.point if stopped_by == "signal" else found.final
     if signals.number and best:
         progress.notice(f"Stopped. The best loss so far is {best.loss!r}, at {best.x.tolist()}.")
     if signals.number != signal.SIGINT or not best:
         signals.deliver()
     assert best
-    report = outcome.report
-    return Minimum(
-        best.x,
-        best.loss,
-        report.evaluations,
-        report.generation,
-        outcome.stopped_by,
-        outcome.findings,
-        history,
-    )
+    counts = driver.last.evaluations, driver.last.generation
+    return Minimum(best.x, best.loss, *counts, stopped_by, driver.findings, history)
 
 
 class _BestSoFar(Hooks[FunctionProblem]):
@@ -82,13 +76,13 @@ class _BestSoFar(Hooks[FunctionProblem]):
     final: Point | None = None
 
     def on_progress(self, run: Run[FunctionProblem]) -> None:
-        points = [problem_of(worker).call(FunctionProblem.outcome) for worker in run.workers]
+        points = [problem_of(worker).call(FunctionProblem.best_point) for worker in run.workers]
         self.point = min(filter(None, [self.point, *points]), key=lambda it: it.loss, default=None)
 
     on_abort = on_progress
 
     def on_end(self, run: Run[FunctionProblem]) -> None:
-        self.final = problem_of(run.workers[0]).call(FunctionProblem.outcome)
+        self.final = problem_of(run.workers[0]).call(FunctionProblem.best_point)
 
 
 def function_job(

@@ -1,6 +1,8 @@
 """From settings to a checked job. Every mistake that can be found without Ray is found here."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -21,14 +23,15 @@ from distopt.data import Batch, Schema
 from distopt.data.seeding import Generators
 from distopt.engine.job import Job
 from distopt.errors import InputError
-from distopt.evaluator.check import fastest_mode
-from distopt.evaluator.fused import Traces
+from distopt.evaluator.fused import Traces, fastest_mode
 from distopt.evaluator.loop import Precision
 from distopt.models import trial_outputs
 from distopt.profiles import PROFILES, Kind, Sizing
-from distopt.training.habits import observe, refuse_weights_in_loss
+from distopt.runtime.local import check_memory, local_device
+from distopt.runtime.session import open_cluster
 from distopt.training.replica import Replica, untrained_norms
 from distopt.training.settings import Refiner
+from distopt.training.task import observe, refuse_weights_in_loss
 
 PLAIN_BATCH = 256
 """Examples in a batch where each candidate costs a whole forward pass."""
@@ -174,3 +177,32 @@ def _unfusable(replica: Replica, layer: Layer, batch: Batch) -> str:
     basis = LayerBasis(1.0, spreads=spreads(layer, replica.parameters))
     block = basis.block(layer, BlockShape(layer.size), 0, 0, torch.device("cpu"))
     return fastest_mode(Traces(replica.module, replica.parameters), block, batch)[1]
+
+
+@contextmanager
+def sized(
+    prepared: Prepared,
+    notify: Callable[[str], None],
+    kept: Sizing | None = None,
+    on_wait: Callable[[], None] = lambda: None,
+) -> Iterator[Prepared]:
+    """The run as it will be, with its cluster open. A resumed run has `kept` its first sizing.
+
+    `on_wait` is called often while GPUs are tried, and may raise to end that.
+    """
+    job = prepared.job
+    with ExitStack() as stack:
+        if job.request.actors == 0:
+            device = local_device(job.request, notify)
+        else:
+            cluster = stack.enter_context(open_cluster(job.address))
+            device = "cuda" if cluster.uses_gpus(job.request, notify, on_wait) else "cpu"
+        prepared = prepared.with_sizing(kept or prepared.sizing_for(device))
+        if job.request.actors == 0:
+            check_memory(prepared.job.request, device)
+        if kept and kept.device != prepared.sizing_for(device).device and not prepared.task.whole:
+            notify(
+                f"The run keeps the blocks and batches that were sized for device={kept.device}. "
+                "For this device's, start a new run with weights=OUT/model.safetensors."
+            )
+        yield prepared

@@ -15,7 +15,7 @@ from distopt.models import build_model, load_tensor_state, remember_held_out
 from distopt.objectives import class_report, resolve_objective
 from distopt.objectives.measures import probabilities
 from distopt.runs.folder import RunFolder
-from distopt.training import metrics as figures
+from distopt.training import validator
 
 Location = str | os.PathLike[str]
 
@@ -118,6 +118,6 @@ class _SavedRun:
 
     def outputs(self, source: Source) -> tuple[torch.Tensor, torch.Tensor]:
         try:
-            return figures.predict(self.model, source)
+            return validator.predict(self.model, source)
         except RuntimeError as error:
             raise InputError(f"The model cannot take this data: {error}") from error

@@ -83,7 +83,24 @@ class SearchSettings(Options):
         return size
 
 
-class Settings(SearchSettings):
+class RunSettings(SearchSettings):
+    """What the runs have that keep a folder."""
+
+    gpus: int | None = Field(None, ge=0)
+    """The most GPUs to take."""
+    out: str | Literal[False] | None = None
+    """The run's folder or URL, which is never overwritten. By default a new one under `runs/`;
+    False keeps nothing."""
+    progress: bool = True
+    """Show progress on stderr."""
+
+    @field_validator("out", "weights", mode="before", check_fields=False)
+    @classmethod
+    def _path(cls, path: Any) -> Any:
+        return os.fspath(path) if isinstance(path, os.PathLike) else path
+
+
+class Settings(RunSettings):
     """The settings of `fit`."""
 
     model: Any = "cnn-small"
@@ -122,33 +139,18 @@ class Settings(SearchSettings):
     """An optimiser's name or a `Refiner`, whose settings are `refiner.NAME`. None: no gradient."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes GPUs where there are any."""
-    gpus: int | None = Field(None, ge=0)
-    """The most GPUs to take."""
     precision: Literal["auto"] | Precision = "auto"
     """Of the candidates' forward passes. With `tf32` a GPU's convolutions round as in plain
     PyTorch, also in gradient steps. `auto` is that on a GPU, and `float32` on a CPU or in the plain
     loop. Validation and test are always in full float32."""
-    out: str | Literal[False] | None = None
-    """The run's folder or URL, which is never overwritten. By default a new one under `runs/`;
-    False keeps nothing."""
-    progress: bool = True
-    """Show progress on stderr."""
-
-    @field_validator("out", "weights", mode="before")
-    @classmethod
-    def _path(cls, path: Any) -> Any:
-        return os.fspath(path) if isinstance(path, os.PathLike) else path
 
     @field_validator("layers")
     @classmethod
     def _layers(cls, layers: Any) -> Any:
         if layers == []:
             raise InputError("layers=[] leaves nothing to train.")
-        return (
-            [layers]
-            if isinstance(layers, str) and layers not in ("auto", "all", "last")
-            else layers
-        )
+        one_name = isinstance(layers, str) and layers not in ("auto", "all", "last")
+        return [layers] if one_name else layers
 
     @field_validator("refiner", mode="before")
     @classmethod

@@ -1,20 +1,21 @@
-"""`fit` and `resume`."""
+"""`fit` and `resume`, and their result."""
 
 import os
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
+from torch import nn
+
 from distopt.api.config import from_config, plain_settings, refuse_changes, to_config
-from distopt.api.device import sized
 from distopt.api.export import Exporter
-from distopt.api.prepare import Prepared, prepare
-from distopt.api.result import Result
+from distopt.api.prepare import Prepared, prepare, sized
 from distopt.api.settings import HARDWARE, LIMITS, Settings
 from distopt.blocks.problem import Trained
 from distopt.data import Schema
 from distopt.data.schema import HeldOut
-from distopt.engine.driver import Driver, RunOutcome
+from distopt.engine.driver import Driver
 from distopt.errors import InputError
 from distopt.models import load_tensor_state, remember_held_out
 from distopt.profiles import Sizing
@@ -23,8 +24,57 @@ from distopt.runs.folder import RunFolder
 from distopt.runs.log import History, RunLog
 from distopt.runs.progress import Progress
 from distopt.runtime.signals import Signals
+from distopt.training.task import Task
 
 _CHANGEABLE = {*LIMITS, *HARDWARE, "population", "data", "val", "test"}
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `fit` and `resume` return. A value that does not apply is None.
+
+    All but `model`, `out` and `history` are in `result.json` too.
+    """
+
+    model: nn.Module = field(repr=False)
+    """The best model on validation data: an ordinary module on the CPU, in eval mode."""
+    _log: History = field(repr=False, compare=False)
+    out: str | None
+    """The run's folder. None with `out=False`."""
+    val_loss: float | None
+    """The model's loss on validation data, with the user's sign."""
+    val_accuracy: float | None
+    test_loss: float | None
+    """The same on test data, which is scored once and steers nothing."""
+    test_accuracy: float | None
+    generations: int
+    evaluations: int
+    """Candidates scored, re-scoring included."""
+    examples: int
+    """Training examples passed forward. A gradient step counts three times its batch."""
+    gradient_steps: int
+    seconds: float
+    """Without start-up."""
+    actors: int
+    recoveries: int
+    """The faults that the run survived."""
+    stopped_by: str
+    """A limit's name, `callback` or `signal`."""
+    val_metrics: dict[str, float]
+    """The accuracy and the user's `metrics`."""
+    test_metrics: dict[str, float]
+    sparsity: float
+    """The share of the trainable weights that are exactly zero."""
+    findings: dict[str, Any]
+    """What the algorithm learnt beside the weights, such as the winner's schedule in `pbt`."""
+
+    @cached_property
+    def history(self) -> list[dict[str, Any]]:
+        """The lines of `metrics.jsonl`, read when they are first asked for."""
+        return list(self._log)
+
+    def figures(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)[3:]}
 
 
 def fit(model: Any, data: Any, **settings: Any) -> Result:
@@ -136,10 +186,11 @@ def _run(checked: Prepared, folder: RunFolder, sizing: Sizing | None) -> Result:
         for notice in prepared.notices:
             progress.notice(notice)
         hooks = Exporter(task, config, folder, log, progress)
-        outcome = Driver(prepared.job, folder, log, progress, signals, hooks).run()
+        driver = Driver(prepared.job, folder, log, progress, signals, hooks)
+        stopped_by = driver.run()
         folder.keep()
         if hooks.trained:
-            result = _result(prepared, hooks.trained, outcome, log.history(), folder)
+            result = _result(task, hooks.trained, driver, stopped_by)
             log.finish(result.figures())
             folder.write_result(result.figures())
         if signals.number and not folder.is_temporary:
@@ -149,33 +200,31 @@ def _run(checked: Prepared, folder: RunFolder, sizing: Sizing | None) -> Result:
     return result
 
 
-def _result(
-    prepared: Prepared, trained: Trained, outcome: RunOutcome, history: History, folder: RunFolder
-) -> Result:
+def _result(task: Task, trained: Trained, driver: Driver[Any], stopped_by: str) -> Result:
     state, val, test = trained
-    model = prepared.task.module
+    model, folder, report = task.module, driver.folder, driver.last
     load_tensor_state(model, state)
-    remember_held_out(model, prepared.task.data.schema.held_out)
+    remember_held_out(model, task.data.schema.held_out)
     weights = [p for p in model.parameters() if p.requires_grad]
     zeros = sum(int((p == 0).sum()) for p in weights)
     return Result(
         model=model.eval(),
-        _log=history,
+        _log=driver.log.history(),
         out=None if folder.is_temporary else folder.location,
         val_loss=val["loss"],
         val_accuracy=val.get("accuracy"),
         test_loss=test.get("loss"),
         test_accuracy=test.get("accuracy"),
-        generations=outcome.report.generation,
-        evaluations=outcome.report.evaluations,
-        examples=outcome.report.examples,
-        gradient_steps=outcome.report.gradient_steps,
-        seconds=outcome.report.seconds,
-        actors=outcome.actors,
-        recoveries=outcome.recoveries,
-        stopped_by=outcome.stopped_by,
+        generations=report.generation,
+        evaluations=report.evaluations,
+        examples=report.examples,
+        gradient_steps=report.gradient_steps,
+        seconds=report.seconds,
+        actors=driver.supervisor.actors,
+        recoveries=driver.supervisor.recoveries,
+        stopped_by=stopped_by,
         val_metrics={name: value for name, value in val.items() if name != "loss"},
         test_metrics={name: value for name, value in test.items() if name != "loss"},
         sparsity=zeros / sum(p.numel() for p in weights),
-        findings=outcome.findings,
+        findings=driver.findings,
     )

@@ -11,11 +11,10 @@ from distopt.blocks.plan import LayerPlan, NetworkTask
 from distopt.data import Batch
 from distopt.devices import gpu_arithmetic
 from distopt.evaluator.blocks import Block
-from distopt.evaluator.check import fastest_mode
-from distopt.evaluator.fused import Traces
+from distopt.evaluator.fused import Traces, fastest_mode
 from distopt.evaluator.loop import LoopEvaluator
 from distopt.models import outputs_of
-from distopt.training.tiling import Tiling
+from distopt.profiles import Tiling
 
 STEP = 0.1
 """The step size at which a layer's effect on the outputs is measured."""

@@ -22,11 +22,10 @@ from distopt.evaluator.fused import FusedEvaluator, Traces
 from distopt.evaluator.loop import LoopEvaluator, perturbed
 from distopt.population.rng import subseed
 from distopt.population.workers import WorkerContext
-from distopt.profiles import profile_of
+from distopt.profiles import Tiling, profile_of
 from distopt.report import Handover, Summaries, sign
 from distopt.training.agents import AgentTrainer
 from distopt.training.refinement import Refinement
-from distopt.training.tiling import Tiling
 from distopt.training.units import fit_to_units
 from distopt.training.validator import Metrics, MovingAverage, Validator
 

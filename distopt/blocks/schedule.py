@@ -9,15 +9,14 @@ from torch import Tensor
 from distopt.algorithms import Algorithm
 from distopt.algorithms.base import Turn
 from distopt.blocks.basis import RANK, SAMPLES
-from distopt.blocks.handover import HandoverRule
 from distopt.blocks.plan import LayerPlan, NetworkTask, next_layer
 from distopt.blocks.problem import NetworkProblem
-from distopt.blocks.state import SearchState
-from distopt.engine.budget import Budget
-from distopt.engine.schedule import BestLoss, Schedule
-from distopt.population.commands import Borrow
+from distopt.blocks.state import HandoverRule, SearchState
+from distopt.engine.budget import BestLoss, Budget
+from distopt.engine.schedule import Schedule
 from distopt.population.dispatch import Future
 from distopt.population.handle import Population
+from distopt.population.workers import Borrow
 from distopt.report import Report, signed
 
 VALIDATION_INTERVAL = 40
@@ -101,7 +100,7 @@ class NetworkSchedule(Schedule):
             self._rest(pop)
         last, cost = state.validated or 0, self.validation_cost
         due = state.total - last >= min(VALIDATION_INTERVAL * cost, 3 * max(last, cost))
-        impatient = patience and report.generation - self.best.judged >= patience / 2
+        impatient = patience and report.generation - self.meter.best.judged >= patience / 2
         if (at_rest or turn) and (due or impatient):
             self._validate(pop, report)
 
@@ -128,8 +127,8 @@ class NetworkSchedule(Schedule):
         self.state.update_scale, self.state.misses, self.state.probe = 1.0, 0, None
         if self.state.validated is not None:
             _, metrics = pop.dispatcher.call(NetworkProblem.revalidate)
-            self.best = BestLoss()
-            self.best.update(signed(metrics["loss"], self.maximize), pop.generation)
+            self.meter.best = BestLoss()
+            self.meter.best.update(signed(metrics["loss"], self.maximize), pop.generation)
 
     # Blocks and batches.
 
@@ -204,10 +203,10 @@ class NetworkSchedule(Schedule):
         state, network = self.state, self._network(pop, self._answer(pop) if searched else None)
         report.validation = pop.dispatcher.call(NetworkProblem.validate, *network)
         loss = signed(report.validation["loss"], self.maximize)
-        state.misses = 0 if loss < self.best.loss else state.misses + 1
+        state.misses = 0 if loss < self.meter.best.loss else state.misses + 1
         factor = {0: 1.25, 1: 1.0}.get(state.misses, 0.6)
         state.update_scale = min(max(state.update_scale * factor, LEAST_UPDATE_SCALE), 1.0)
-        self.best.update(loss, report.generation if searched else 0)
+        self.meter.best.update(loss, report.generation if searched else 0)
         state.validated = state.total
 
     def _turn(self, pop: Population, report: Report, at_rest: bool) -> Turn | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from distopt.blocks.plan import NetworkTask
 from distopt.blocks.problem import NetworkProblem
 from distopt.devices import first_line, gpu, gpu_arithmetic
-from distopt.evaluator.check import agrees
+from distopt.evaluator.fused import agrees
 from distopt.population.workers import WorkerContext
 
 SECONDS = 0.3

@@ -1,14 +1,12 @@
 """`distopt compare`."""
 
-import shlex
 from typing import Any
 
 from distopt.api.settings import Settings
-from distopt.cli.text import table
+from distopt.cli.text import table, watch
 from distopt.cli.words import read_words
 from distopt.comparison import compare as comparing
-from distopt.comparison.report import PAGE
-from distopt.comparison.tables import summary_table
+from distopt.comparison.report import PAGE, summary_table
 
 
 def compare(words: list[str]) -> tuple[Any, str]:
@@ -17,6 +15,5 @@ def compare(words: list[str]) -> tuple[Any, str]:
     cells = summary_table(comparison).cells()
     lines = [comparison.caption, "", table(cells, right_from=1), "", *comparison.notes]
     if comparison.out:
-        lines.append(f"Read it:   {comparison.out}/{PAGE}")
-        lines.append(f"Watch it:  tensorboard --logdir {shlex.quote(comparison.out)}")
+        lines += [f"Read it:   {comparison.out}/{PAGE}", watch(comparison.out)]
     return comparison.figures(), "\n".join(lines)

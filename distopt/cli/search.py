@@ -1,9 +1,8 @@
 """`distopt search`."""
 
-import shlex
 from typing import Any
 
-from distopt.cli.text import table
+from distopt.cli.text import metric, metrics, table, watch
 from distopt.cli.words import read_words
 from distopt.tune import search as tuning
 
@@ -19,7 +18,7 @@ def search(words: list[str]) -> tuple[Any, str]:
         [
             trial.number,
             f"{trial.loss:.4g}",
-            *(_shown(name, trial.metrics.get(name)) for name in found.best_metrics),
+            *(metric(name, trial.metrics.get(name)) for name in found.best_metrics),
             trial.describe(),
         ]
         for trial in done[:SHOWN]
@@ -30,15 +29,10 @@ def search(words: list[str]) -> tuple[Any, str]:
         table([["trial", "loss", *found.best_metrics, "parameters"], *rows]),
     ]
     if found.test_metrics:
-        shown = (f"{name} {_shown(name, value)}" for name, value in found.test_metrics.items())
-        lines.append(f"Test: {', '.join(shown)}")
+        lines.append(f"Test: {metrics(found.test_metrics)}")
     if found.out:
-        lines.append(f"Watch it:  tensorboard --logdir {shlex.quote(found.out)}")
+        lines.append(watch(found.out))
     if found.out and found.model:
         lines.append(f"Load it:   model = distopt.load({found.out!r})  # {found.model_name}")
     trials = [trial.plain() for trial in found.trials]
     return found.figures() | {"out": found.out, "trials": trials}, "\n".join(lines)
-
-
-def _shown(name: str, value: float | None) -> str:
-    return "" if value is None else f"{value:.2%}" if name == "accuracy" else f"{value:.4g}"

@@ -25,6 +25,18 @@ def table(rows: Iterable[Sequence[object]], right_from: int | None = None) -> st
     )
 
 
+def metric(name: str, value: float | None) -> str:
+    return "" if value is None else f"{value:.2%}" if name == "accuracy" else f"{value:.4g}"
+
+
+def metrics(values: dict[str, float]) -> str:
+    return ", ".join(f"{name} {metric(name, value)}" for name, value in values.items())
+
+
+def watch(out: str) -> str:
+    return f"Watch it:  tensorboard --logdir {shlex.quote(out)}"
+
+
 def run_summary(result: dict[str, Any], out: str | None) -> tuple[Any, str]:
     """For the values of `result.json`."""
     lines = [
@@ -33,16 +45,12 @@ def run_summary(result: dict[str, Any], out: str | None) -> tuple[Any, str]:
         f"{result['gradient_steps']:,} gradient steps, {result['actors']} actors."
     ]
     for split, title in (("val", "Validation"), ("test", "Test")):
-        if result[f"{split}_loss"] is not None:
-            shown = [f"loss {result[f'{split}_loss']:.4g}"]
-            for name, value in result[f"{split}_metrics"].items():
-                shown.append(f"{name} {value:.2%}" if name == "accuracy" else f"{name} {value:.4g}")
-            lines.append(f"{title}: {', '.join(shown)}")
+        if (loss := result[f"{split}_loss"]) is not None:
+            lines.append(f"{title}: {metrics({'loss': loss} | result[f'{split}_metrics'])}")
     if result["sparsity"] > 0.01:
         lines.append(f"Sparsity: {result['sparsity']:.1%} of the weights are zero")
     if out:
-        lines.append(f"Watch it:  tensorboard --logdir {shlex.quote(out)}")
-        lines.append(f"Load it:   model = distopt.load({out!r})")
+        lines += [watch(out), f"Load it:   model = distopt.load({out!r})"]
     return result | {"out": out}, "\n".join(lines)
 
 

@@ -11,8 +11,7 @@ import safetensors.torch
 from torch import nn
 
 from distopt import devices
-from distopt.api.device import sized
-from distopt.api.prepare import Prepared, prepare
+from distopt.api.prepare import Prepared, prepare, sized
 from distopt.api.settings import Settings
 from distopt.api.train import fit, resume
 from distopt.comparison import folder

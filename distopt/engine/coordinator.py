@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from distopt.engine.budget import Anchor
-from distopt.engine.schedule import LOST_GENERATIONS, BestLoss, Schedule
+from distopt.engine.schedule import LOST_GENERATIONS, Schedule
 from distopt.errors import RunError
 from distopt.population.handle import BudgetSpent, Ledger, Population
 from distopt.population.workers import WorkerGroup
@@ -22,7 +21,6 @@ IDLE_GENERATIONS = 1000
 DIVERSITY_EVERY = 7
 DIVERSITY_AGENTS = 8
 _COUNTERS = "generation width age evaluations finite_evaluations record progress".split()
-_TOTALS = "generation evaluations examples gradient_steps seconds progress".split()
 
 
 @dataclass
@@ -45,19 +43,17 @@ class Coordinator:
         self.algorithm, self.budget = self.schedule.algorithm, schedule.budget
         self.pop = Population(workers, size, seed, self.algorithm.noise, self.algorithm.mirror)
         self.pop.allowance = self.budget.evaluations
-        self.anchor, self.last = Anchor(), Report()
+        self.meter = self.schedule.meter
         self.costliest = 3 * size  # evaluations in one generation
         self.lost = self.idle = 0
-        self._origin: float | None = None  # the clock's reading when the run's was 0
         self._warned = False
         self._sketches: list[tuple[Report, Callable[[], np.ndarray]]] = []
 
     def advance(self, seconds: float) -> StepResult:
         """Run at least one generation unless the run is over, and go on for about `seconds`."""
         began, step = time.monotonic(), StepResult([])
-        if self._origin is None:
-            self._origin = began - self.last.seconds
-        while not (reason := self._stopped_by()):
+        self.meter.start()
+        while not (reason := self.meter.stopped_by()):
             if step.reports and time.monotonic() - began >= seconds:
                 break
             room = (self.budget.evaluations or math.inf) - self.pop.evaluations
@@ -65,7 +61,7 @@ class Coordinator:
                 step.save = self._warned = True
                 break
             step.partial = not self._generation()
-            step.reports.append(self.last)
+            step.reports.append(self.meter.last)
         step.stopped_by = reason
         self.pop.dispatcher.flush()
         for report, sketch in self._sketches:
@@ -74,17 +70,17 @@ class Coordinator:
         return step
 
     def last_report(self) -> Report:
-        return self.last
+        return self.meter.last
 
     def finish(self) -> Report:
         """Settle on the result. Returns the last generation's report, with what that added."""
         if self.pop.evaluations and not self.pop.finite_evaluations:
             raise self._all_lost()
-        report, began = replace(self.last), time.monotonic()
+        report, began = replace(self.meter.last), time.monotonic()
         self.pop.allowance = None
         self.schedule.finish(self.pop, report)
         self.pop.dispatcher.flush()
-        if report.gradient_steps > self.last.gradient_steps:
+        if report.gradient_steps > self.meter.last.gradient_steps:
             report.seconds += time.monotonic() - began
         return report
 
@@ -104,10 +100,7 @@ class Coordinator:
             "algorithm": pop.state,
             "ledgers": {slot: asdict(ledger) for slot, ledger in pop.ledgers.items()},
             "course": self.schedule.save(),
-            "standing": asdict(self.schedule.best),
-            "budget": asdict(self.budget),
-            "anchor": asdict(self.anchor),
-            "totals": {name: getattr(self.last, name) for name in _TOTALS},
+            **self.meter.state(),
             "strikes": (self.lost, self.idle, self.costliest),
         }
 
@@ -123,12 +116,9 @@ class Coordinator:
                 pop.declare(slot, rows=len(ledger["losses"]))
                 pop.ledgers[slot] = Ledger(**ledger)
         self.schedule.restore(state["course"])
-        self.schedule.best = BestLoss(**state["standing"])
-        self.last, self.anchor = Report(**state["totals"]), Anchor(**state["anchor"])
+        self.meter.restore(state)
         self.lost, self.idle, costliest = state["strikes"]
         self.costliest = max(self.costliest, costliest)
-        if state["budget"] != asdict(self.budget):
-            self.anchor = Anchor(self.last.progress, self._spent())
         pop.dispatcher.flush()
         return list(pop.ledgers)
 
@@ -144,10 +134,9 @@ class Coordinator:
         """Returns whether the evaluations lasted to its end."""
         pop, algorithm, began = self.pop, self.algorithm, self.pop.evaluations
         pop.begin(pop.generation + 1)
-        pop.progress = self.last.progress
-        report = Report(
-            pop.generation, began, self.last.gradient_steps, examples=self.last.examples
-        )
+        last = self.meter.last
+        pop.progress = last.progress
+        report = Report(pop.generation, began, last.gradient_steps, examples=last.examples)
         complete = True
         try:
             self.schedule.before(pop, report)
@@ -159,17 +148,15 @@ class Coordinator:
         self._watch(report, pop.evaluations - began)
         if complete:
             self.schedule.after(pop, report)
-        report.seconds = self._seconds()
         report.actor_seconds, pop.dispatcher.busy = pop.dispatcher.busy, [0.0] * pop.dispatcher.size
-        self.last = report
-        report.progress = self.anchor.progress_at(self._spent())
+        self.meter.record(report)
         return complete
 
     def _describe(self, report: Report) -> None:
         pop, home = self.pop, self.algorithm.home
-        report.evaluations, report.seconds, report.step = pop.evaluations, self._seconds(), pop.step
+        report.evaluations, report.seconds = pop.evaluations, self.meter.seconds()
         report.exploration, report.intensification = pop.exploration, pop.intensification
-        report.extra = pop.extra
+        report.step, report.extra = pop.step, pop.extra
         if home not in pop.ledgers:
             return
         losses = pop.standing(home)
@@ -203,15 +190,3 @@ class Coordinator:
             f"Every agent's loss is NaN or infinite in generation {self.pop.generation}. "
             "Check the loss and the data, or take a smaller algorithm.step."
         )
-
-    def _seconds(self) -> float:
-        assert self._origin is not None
-        return time.monotonic() - self._origin
-
-    def _spent(self) -> float:
-        return max(self.budget.spent(self.last).values(), default=0.0)
-
-    def _stopped_by(self) -> str | None:
-        best, spent = self.schedule.best, self.budget.spent(self.last)
-        limit = next((name for name in spent if spent[name] >= 1), None)
-        return self.budget.judge(best.loss, best.judged - best.generation) or limit

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
@@ -19,8 +18,7 @@ from distopt.runs.checkpoints import latest_checkpoint, save_checkpoint
 from distopt.runs.folder import RunFolder
 from distopt.runs.log import RunLog
 from distopt.runs.progress import Progress
-from distopt.runtime.executor import Handle
-from distopt.runtime.faults import WorkerLostError
+from distopt.runtime.executor import Handle, WorkerLostError
 from distopt.runtime.signals import Interrupted, Signals
 from distopt.runtime.supervisor import Supervisor
 
@@ -28,17 +26,6 @@ T = TypeVar("T")
 
 STEP_SECONDS = 0.25
 """How long the coordinator works before it reports."""
-
-
-@dataclass
-class RunOutcome:
-    """How a run ended."""
-
-    report: Report
-    findings: dict[str, Any]
-    stopped_by: str
-    actors: int
-    recoveries: int
 
 
 class Driver(Generic[ProblemT]):
@@ -59,23 +46,27 @@ class Driver(Generic[ProblemT]):
         self.timer = snapshot.CheckpointTimer(job.request.population * job.request.agent_bytes)
         self.fingerprint = job.data.fingerprint if job.data else ""
         self.last = Report()
+        self.findings: dict[str, Any] = {}
+        """The algorithm's, once the run is over."""
         self.furthest = self.saved = 0
         """The last generation that this driver has ever reached, and the last that it saved."""
         self.called_off: int | None = None
         """The generation at which a callback asked to stop. New workers stop there too."""
 
-    def run(self) -> RunOutcome:
+    def run(self) -> str:
+        """Returns what stopped the run."""
         try:
             return self.supervisor.run(self.job.make_worker, self._lead, self.job.make_coordinator)
         except Interrupted:
-            return self._outcome(self.last, {}, "signal")
+            return "signal"
 
-    def _lead(self, run: Run[ProblemT]) -> RunOutcome | None:
+    def _lead(self, run: Run[ProblemT]) -> str | None:
         """Run to the end; or until the cluster has grown, and return None."""
         try:
             self._restore(run)
-            stopped_by = self._advance(run)
-            return self._end(run, stopped_by) if stopped_by else None
+            if stopped_by := self._advance(run):
+                self._end(run, stopped_by)
+            return stopped_by
         except Interrupted:
             if self.job.request.actors == 0:  # actors are still at the abandoned work
                 self._salvage(run)
@@ -127,7 +118,7 @@ class Driver(Generic[ProblemT]):
             self._save(run)
         return stopped_by
 
-    def _end(self, run: Run[ProblemT], stopped_by: str) -> RunOutcome:
+    def _end(self, run: Run[ProblemT], stopped_by: str) -> None:
         report = self.last
         # To validate at a signal would let the clock choose the model that a resumed run ends with.
         if stopped_by != "signal":
@@ -138,11 +129,7 @@ class Driver(Generic[ProblemT]):
             self.hooks.on_checkpoint(run, report.generation)
         if report.generation:
             self.signals.interruptible(self.hooks.on_end, run)
-        return self._outcome(report, run.coordinator.call(Coordinator.findings), stopped_by)
-
-    def _outcome(self, report: Report, findings: dict[str, Any], stopped_by: str) -> RunOutcome:
-        supervisor = self.supervisor
-        return RunOutcome(report, findings, stopped_by, supervisor.actors, supervisor.recoveries)
+        self.last, self.findings = report, run.coordinator.call(Coordinator.findings)
 
     def _work(self, run: Run[ProblemT], call: Callable[[Handle[Coordinator]], T]) -> T:
         """A call of the coordinator that runs the user's code, which may be slow or may fail."""

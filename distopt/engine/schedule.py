@@ -2,32 +2,17 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import Any
 
 from distopt.algorithms import Algorithm
-from distopt.engine.budget import Budget
+from distopt.engine.budget import Budget, Meter
 from distopt.objectives.function import FunctionProblem
-from distopt.population.commands import Borrow
 from distopt.population.handle import CHAMPION, Population
+from distopt.population.workers import Borrow
 from distopt.report import Report
 
 LOST_GENERATIONS = 3
 """Generations in a row without a finite loss, after which a search is taken to be lost."""
-
-
-@dataclass
-class BestLoss:
-    """The lowest signed loss so far, when it was found, and when it was last challenged."""
-
-    loss: float = math.inf
-    generation: int = 0
-    judged: int = 0
-
-    def update(self, loss: float, generation: int) -> None:
-        self.judged = generation
-        if loss < self.loss:
-            self.loss, self.generation = loss, generation
 
 
 class Schedule(ABC):
@@ -35,7 +20,7 @@ class Schedule(ABC):
 
     def __init__(self, algorithm: Algorithm, budget: Budget, maximize: bool = False) -> None:
         self.algorithm, self.budget, self.maximize = algorithm, budget, maximize
-        self.best = BestLoss()
+        self.meter = Meter(budget)
 
     @abstractmethod
     def before(self, pop: Population, report: Report) -> None:
@@ -50,7 +35,7 @@ class Schedule(ABC):
         """Settle on the result. A run that a signal stops does not."""
 
     def save(self) -> dict[str, Any]:
-        """What a checkpoint needs beside `best`."""
+        """What a checkpoint needs beside the meter."""
         return {}
 
     def restore(self, saved: dict[str, Any]) -> None:  # noqa: B027
@@ -87,9 +72,9 @@ class FunctionSchedule(Schedule):
 
     def after(self, pop: Population, report: Report) -> None:
         record = math.inf if pop.record is None else pop.record
-        if record < self.best.loss:
+        if record < self.meter.best.loss:
             report.validation = {"loss": record}
-        self.best.update(record, report.generation)
+        self.meter.best.update(record, report.generation)
 
     def finish(self, pop: Population, report: Report) -> None:
         self.after(pop, report)

@@ -1,25 +1,29 @@
-"""The fused evaluator: a tile of candidates on a tile of examples in each torch call."""
+"""The fused evaluator, which scores tiles of candidates, and its check against the plain loop."""
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distopt.data import Batch, parts
+from distopt.devices import first_line, is_gpu_failure
 from distopt.evaluator.batched import Stack, channels_last
 from distopt.evaluator.blocks import Block, UnitBlock
 from distopt.evaluator.cache import MIXING, ActivationCache, unit_layer
-from distopt.evaluator.loop import arithmetic
-from distopt.evaluator.trace import Trace, record
+from distopt.evaluator.loop import LoopEvaluator, arithmetic
+from distopt.evaluator.trace import Trace, Untraceable, record
 
 CHANNELS = 128
 """Candidates are folded until a CPU's convolution has up to this many channels."""
 _PROBE = 3  # examples in the trace that tiles are planned from
+EvalMode = Literal["tiled", "whole-batch", "loop"]
+"""Fused on tiles of examples; fused on the whole batch, where examples interact; or not fused."""
 
 
 class Traces:
@@ -168,3 +172,43 @@ def _plan(
 def power_of_two(most: float) -> int:
     """Such counts fill a processor's vectors, and divide the usual populations and batches."""
     return 1 << (max(1, int(most)).bit_length() - 1)
+
+
+def fastest_mode(traces: Traces, block: Block, batch: Batch) -> tuple[EvalMode, str]:
+    """The mode in which to score `block`, and if that is the loop, the reason."""
+    batch = batch.slice(0, 12)
+    noise = torch.randn(2, block.width, generator=torch.Generator().manual_seed(0))
+    rows = (0.3 * noise).to(batch.targets.device)
+    loop = LoopEvaluator(traces.module, traces.parameters, block, batch)
+    expected = torch.cat(list(loop.outputs(rows)))
+    reason = "its fused outputs differ from its own"
+    tiles: dict[EvalMode, Tile] = {"tiled": Tile(2, 6), "whole-batch": Tile(2, batch.size)}
+    for mode, tile in tiles.items():
+        try:
+            with warnings.catch_warnings(action="error"):  # vmap warns where it would loop
+                fused = FusedEvaluator(traces, block, batch, split=True, room=0, tile=tile)
+                (found,) = fused.outputs(rows)
+        except Untraceable as error:
+            return "loop", str(error)
+        except Exception as error:  # whatever cannot be fused can still be looped
+            if isinstance(error, torch.OutOfMemoryError) or is_gpu_failure(error):
+                raise
+            reason = f"a call in it cannot be batched ({first_line(error):.80})"
+            continue
+        if agrees(found, expected):
+            return mode, ""
+    return "loop", reason
+
+
+def agrees(found: Tensor, expected: Tensor) -> bool:
+    """Whether two candidates' outputs `[2, B, ...]` are right.
+
+    An error must be small beside the difference between candidates, which is all that matters.
+    A sign or a tie may round the other way, which spoils an example; a wrong rule spoils most.
+    """
+    if found.shape != expected.shape:
+        return False
+    known = expected.double().nan_to_num(0, 0, 0)
+    tolerance = float(0.02 * (known[0] - known[1]).abs().mean() + 1e-5 * known.abs().mean())
+    close = torch.isclose(found.double(), expected.double(), 0, tolerance, equal_nan=True)
+    return bool(close.reshape(*close.shape[:2], -1).all(2).double().mean() >= 0.95)

@@ -147,7 +147,7 @@ class _Recorder(TorchFunctionMode):
         if not reads or (not tensors and name in _METADATA):
             return result
         if not tensors or name in _SHAPED_BY_DATA or kwargs.get("out") is not None:
-            raise Untraceable(f"its course depends on the data ({name.strip('_')})")
+            raise Untraceable(f"its control flow depends on the data ({name.strip('_')})")
         if name in _DROPOUT and not kwargs.get("training", kwargs.get("train", True)):
             self._alive.append(result)
             self.known[id(result)] = reads[0]

@@ -8,9 +8,16 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import numpy as np
 
-from distopt.population.commands import Borrow, Cached, Delivery, RemoteValue
 from distopt.population.shard import Shard
-from distopt.population.workers import Command, WorkerGroup, deal
+from distopt.population.workers import (
+    Borrow,
+    Cached,
+    Command,
+    Delivery,
+    RemoteValue,
+    WorkerGroup,
+    deal,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")

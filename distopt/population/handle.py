@@ -9,12 +9,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from distopt.errors import RunError
-from distopt.population.commands import Borrow, RemoteValue
 from distopt.population.dispatch import Dispatcher
 from distopt.population.rng import NoiseKind, generator
 from distopt.population.rows import RngKey, Rows
 from distopt.population.shard import Shard
-from distopt.population.workers import WorkerGroup
+from distopt.population.workers import Borrow, RemoteValue, WorkerGroup
 from distopt.report import Moves
 
 CHAMPION = "champion"

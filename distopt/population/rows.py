@@ -1,9 +1,9 @@
 """What a move function sees: some agents' rows, and their random draws."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,21 +22,6 @@ class RngKey:
     mirror: bool
 
 
-class AgentTraining(Protocol):
-    """Gradient steps for agents: `distopt.training.agents.AgentTrainer`."""
-
-    def refiners(self, rivals: Sequence[str]) -> list[dict[str, Any]]: ...
-
-    def train(self, keys: Sequence[tuple[int, int]], *args: Any, **kwargs: Any) -> Any: ...
-
-
-@runtime_checkable
-class Trainable(Protocol):
-    """A problem whose agents can take gradient steps."""
-
-    def agent_trainer(self) -> AgentTraining: ...
-
-
 class Rows:
     """The rows of `n` agents. `rows.x` is their slot `x`, as an `[n, d]` tensor.
 
@@ -50,7 +35,7 @@ class Rows:
         key: RngKey,
         places: np.ndarray,
         width: int,
-        trainer: Callable[[], AgentTraining],
+        trainer: Callable[[], Any],
     ) -> None:
         self._trainer = trainer
         self._read, self._table, self._key = read, table, key

@@ -12,10 +12,9 @@ from torch import Tensor
 from distopt.devices import download, upload
 from distopt.errors import RunError
 from distopt.population import sums
-from distopt.population.commands import Cached, Delivery, RemoteValue
 from distopt.population.rng import NoiseTable
-from distopt.population.rows import AgentTraining, RngKey, Rows, Trainable
-from distopt.population.workers import Command, Exports
+from distopt.population.rows import RngKey, Rows
+from distopt.population.workers import Cached, Command, Delivery, Exports, RemoteValue
 from distopt.profiles import profile_of
 
 T = TypeVar("T")
@@ -201,8 +200,9 @@ class Shard(Generic[ProblemT]):
     def load(self, slot: str, agents: np.ndarray, rows: np.ndarray) -> None:
         self.slots[slot][self._index(agents)] = self._tensor(rows)
 
-    def _trainer(self) -> AgentTraining:
-        if not isinstance(self.problem, Trainable):
+    def _trainer(self) -> Any:
+        """A network's `AgentTrainer`."""
+        if not hasattr(self.problem, "agent_trainer"):
             raise RunError("Only the agents of a network can train by gradient.")
         return self.problem.agent_trainer()
 

@@ -70,7 +70,7 @@ class Actor:
         self._cpu_seconds = 0.0
 
     @ray.method(concurrency_group="heartbeat")
-    def pulse(self) -> float:
+    def heartbeat(self) -> float:
         """The CPU seconds used so far. Has its own thread, so it answers during a long call.
 
         They stand still while a GPU does, though waiting for one keeps a core busy.
@@ -140,7 +140,7 @@ class AgentActor(Actor):
         import torch
 
         from distopt import devices
-        from distopt.runtime.heap import keep_freed_memory
+        from distopt.devices import keep_freed_memory
         from distopt.runtime.messages import answer
 
         def work() -> None:
@@ -167,14 +167,14 @@ class AgentActor(Actor):
 
     def _run_batch(self, message: bytes, imports: Sequence[Any]) -> tuple[bytes, Any]:
         """A failure stands for the reply and the exports, of this batch and of all later ones."""
-        from distopt.runtime import faults, messages, output
+        from distopt.runtime import executor, messages, output
 
         if self._failure:
             return self._failure, self._failure
         try:
             number, commands, by_reference = pickle.loads(message)
             if number != self._batches_done:  # Ray skips a call whose argument is lost.
-                raise faults.WorkerLostError("A row was lost on its way to an actor.")
+                raise executor.WorkerLostError("A row was lost on its way to an actor.")
             self._batches_done += 1
             reply, exports = self._object.run(commands, messages.join_imports(imports))
             exports = messages.by_reference(exports) if by_reference else exports

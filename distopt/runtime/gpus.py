@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +10,13 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from distopt.devices import GpuInfo
+from distopt.runtime.heartbeats import Reachable, Timeouts
 from distopt.runtime.placement import Allocation, Node, WorkerPlacement
 from distopt.runtime.reservation import GRANT_SECONDS, Reservation, count_reserved
 from distopt.runtime.shipping import Shipper
-from distopt.runtime.timeouts import Timeouts
 
 MOST_FAILURES = 2
 """A GPU that passes the check is left out once it has failed under this many executors."""
-
-Reachable = Callable[[Collection[str]], set[str]]
 
 
 class Gpus:

@@ -1,18 +1,51 @@
-"""Telling whether a run's actors are alive, and computing, while the driver waits for them."""
+"""Telling whether a run's actors are alive and computing, and when a wait has been too long."""
 
-from collections.abc import Sequence
+import math
+import os
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 
+from distopt.errors import InputError
 from distopt.runtime import tasks
-from distopt.runtime.cluster import Cluster
-from distopt.runtime.faults import WorkerLostError
-from distopt.runtime.timeouts import VARIABLE, Timeouts
+from distopt.runtime.executor import WorkerLostError
 
+Reachable = Callable[[Collection[str]], set[str]]
+"""Which of these nodes accept a connection."""
+
+VARIABLE = "DISTOPT_PATIENCE"
 BUSY_FRACTION = 0.1
 """An actor that uses this much of a core is computing. An idle one uses about 0.01."""
+
+
+class Timeouts:
+    """The limits of one executor, in seconds. All are multiples of DISTOPT_PATIENCE."""
+
+    def __init__(self) -> None:
+        text = os.environ.get(VARIABLE, "10")
+        try:
+            self.silence = float(text)
+            """How long an actor may leave a ping unanswered before its host is asked about it."""
+        except ValueError:
+            self.silence = math.nan
+        if not 0 < self.silence < math.inf:
+            raise InputError(f"{VARIABLE} must be a positive number of seconds, not {text!r}.")
+        self.tick = self.silence / 20
+        self.start = self.silence * 30
+        """How long a process may take to start."""
+        self._longest = 0.0
+
+    def note(self, seconds: float) -> None:
+        """Learn from a call that has ended."""
+        self._longest = max(self._longest, seconds)
+
+    def overdue(self, waited: float, idle: float) -> bool:
+        """Whether a call is hung, though all are alive. For `idle` seconds nobody computed."""
+        return idle > max(self.silence * 30, self._longest * 10) or waited > max(
+            self.silence * 2160, self._longest * 100
+        )
 
 
 @dataclass
@@ -24,30 +57,21 @@ class Actor:
     """Known once it has started."""
 
 
-class HeartbeatMonitor:
-    """Of one wait. Times are seconds since that began."""
+class Heartbeat:
+    """Of one actor during one wait. Times are seconds since that began.
 
-    def __init__(self, cluster: Cluster, actors: Sequence[Actor], timeouts: Timeouts) -> None:
-        self._heartbeats = [_Heartbeat(cluster, actor, timeouts) for actor in actors]
-
-    def computing(self, now: float) -> bool:
-        """Whether any actor has been seen to compute since the last call."""
-        return sum(heartbeat.computing(now) for heartbeat in self._heartbeats) > 0
-
-
-class _Heartbeat:
-    """Code that holds the interpreter lock keeps an actor from answering pings.
-
-    So before a silent actor is given up, a task on its host reads its CPU time.
+    Code that holds the interpreter lock keeps an actor from answering pings. So before a silent
+    actor is given up, a task on its host reads its CPU time.
     """
 
-    def __init__(self, cluster: Cluster, actor: Actor, timeouts: Timeouts) -> None:
-        self._cluster, self._actor, self._timeouts = cluster, actor, timeouts
+    def __init__(self, reachable: Reachable, actor: Actor, timeouts: Timeouts) -> None:
+        self._reachable, self._actor, self._timeouts = reachable, actor, timeouts
         self._asked: list[Any] = []  # a ping, and perhaps the task
         self._heard = self._checked = 0.0
         self._cpu_seconds = float("inf")
 
     def computing(self, now: float) -> bool:
+        """Whether it has been seen to compute since the last call."""
         busy = False
         if answered := self._asked and ray.wait(self._asked, timeout=0)[0]:
             if (used := ray.get(answered[0])) is None:
@@ -57,12 +81,12 @@ class _Heartbeat:
             del self._asked[self._asked.index(answered[0]) :]
         elif self._asked and now - self._checked >= self._timeouts.silence:
             self._check_host(now)
-        self._asked = self._asked or [self._actor.handle.pulse.remote()]
+        self._asked = self._asked or [self._actor.handle.heartbeat.remote()]
         return busy
 
     def _check_host(self, now: float) -> None:
         actor, self._checked = self._actor, now
-        if not self._cluster.reachable([actor.node]):
+        if not self._reachable([actor.node]):
             raise self._lost(now, "its host cannot be reached")
         if now - self._heard >= self._timeouts.start:
             raise self._lost(now, "its host does not say why" if actor.pid else "has not started")

@@ -13,8 +13,7 @@ from distopt import devices
 from distopt.errors import DistoptError, InputError
 from distopt.population.workers import Command, LocalWorkerGroup, WorkerContext, WorkerGroup
 from distopt.profiles import Kind
-from distopt.runtime.executor import C, Executor, Handle, Process, W
-from distopt.runtime.faults import explain
+from distopt.runtime.executor import C, Executor, Handle, Process, W, explain
 from distopt.runtime.placement import ResourceRequest, show_bytes
 
 
@@ -53,10 +52,8 @@ class LocalExecutor(Executor[W, C]):
 
 def local_device(request: ResourceRequest, notify: Callable[[str], None] = lambda _: None) -> Kind:
     """Where a run in this process computes. `notify` hears why a GPU that is there is not used."""
-    if request.device == "cpu" or (request.device == "auto" and request.gpus == 0):
+    if request.device == "cpu" or request.gpus == 0:
         return "cpu"
-    if request.gpus == 0:
-        raise InputError('device="cuda" needs a GPU, and gpus=0 allows none.')
     fault = devices.check_gpu().fault if devices.gpu().device_count() else None
     if fault == "":
         return "cuda"

@@ -13,7 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 from distopt.errors import DistoptError, RunError
 from distopt.population.workers import Command, Exports
 from distopt.runtime import output
-from distopt.runtime.faults import GpuLostError, WorkerLostError, explain
+from distopt.runtime.executor import GpuLostError, WorkerLostError, explain
 from distopt.runtime.output import Output
 
 INLINE_BYTES = 2048

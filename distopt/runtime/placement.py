@@ -61,6 +61,10 @@ class ResourceRequest:
     tile_bytes: int = 0
     """And the most that a tile of them takes. It shrinks if it must."""
 
+    def __post_init__(self) -> None:
+        if self.device == "cuda" and self.gpus == 0:
+            raise InputError('device="cuda" needs a GPU, and gpus=0 allows none.')
+
     def device_bytes(self, actors: int) -> int:
         """What the fullest of this many actors keeps on its device: the model and its agents."""
         return self.actor_bytes + math.ceil(self.population / actors) * self.agent_bytes
@@ -171,8 +175,6 @@ def _gpu_shortage(
 
 def _free_devices(nodes: Sequence[Node], request: ResourceRequest, cuda: bool) -> dict[Node, int]:
     """The whole cores or GPUs that the run may take of each node that has any."""
-    if cuda and request.gpus == 0:
-        raise InputError('device="cuda" needs a GPU, and gpus=0 allows none.')
     free = {it: count for it in nodes if (count := int(it.free_gpus if cuda else it.free_cpus))}
     if free:
         return Counter(_deal(request.gpus, free, free)) if cuda and request.gpus else free

@@ -19,15 +19,23 @@ from distopt.population.workers import Command, WorkerContext, WorkerGroup
 from distopt.runtime import heartbeats
 from distopt.runtime.actors import A, AgentActor, CoordinatorActor, Sources, start_actor
 from distopt.runtime.cluster import Cluster
-from distopt.runtime.executor import C, Executor, Handle, Process, W
-from distopt.runtime.faults import GpuLostError, ResourcesTakenError, WorkerLostError
+from distopt.runtime.executor import (
+    C,
+    Executor,
+    GpuLostError,
+    Handle,
+    Process,
+    ResourcesTakenError,
+    W,
+    WorkerLostError,
+)
+from distopt.runtime.heartbeats import VARIABLE, Timeouts
 from distopt.runtime.messages import decode, from_ray
 from distopt.runtime.output import Echo
 from distopt.runtime.placement import Allocation, WorkerPlacement
 from distopt.runtime.reservation import Reservation
 from distopt.runtime.shipping import Shipper, user_paths
 from distopt.runtime.tasks import on_node
-from distopt.runtime.timeouts import VARIABLE, Timeouts
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
@@ -82,10 +90,8 @@ class RayExecutor(Executor[W, C]):
                 for actor in self._actors:
                     actor.handle.clear.remote()
                 with _idle_lock:
-                    idle, most = (
-                        _idle.get(self._cluster, []) + self._actors,
-                        2 * devices.cores() + 2,
-                    )
+                    idle = _idle.get(self._cluster, []) + self._actors
+                    most = 2 * devices.cores() + 2
                     ending, _idle[self._cluster] = idle[:-most], idle[-most:]
             for actor in reversed(ending):
                 ray.kill(actor.handle)
@@ -195,7 +201,8 @@ class RayExecutor(Executor[W, C]):
         tick = self._timeouts.tick
         # Time is counted in ticks, so that a suspended driver does not blame the actors.
         waited = idle = 0.0
-        monitor = heartbeats.HeartbeatMonitor(self._cluster, self._watched, self._timeouts)
+        reachable = self._cluster.reachable
+        monitors = [heartbeats.Heartbeat(reachable, it, self._timeouts) for it in self._watched]
         try:
             while True:
                 try:
@@ -205,7 +212,7 @@ class RayExecutor(Executor[W, C]):
                 else:
                     self._timeouts.note(waited)
                     return values
-                idle = 0 if monitor.computing(waited) else idle + tick
+                idle = 0 if sum(it.computing(waited) for it in monitors) else idle + tick
                 if self._timeouts.overdue(waited, idle):
                     raise WorkerLostError(
                         f"A call has not ended after {waited:.0f} s and is taken for hung. "

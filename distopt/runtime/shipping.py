@@ -35,11 +35,8 @@ class _Recorder(cloudpickle.Pickler):
             torch.jit.save(obj, file)
             return torch.jit.load, (io.BytesIO(file.getvalue()),)
         if isinstance(obj, torch.Tensor) and not (obj.is_cpu or obj.is_meta):
-            return _on_cpu, (
-                obj.detach().cpu(),
-                type(obj) is torch.nn.Parameter,
-                obj.requires_grad,
-            )
+            parameter = type(obj) is torch.nn.Parameter
+            return _on_cpu, (obj.detach().cpu(), parameter, obj.requires_grad)
         reduced = super().reducer_override(obj)
         if isinstance(obj, ModuleType):
             self.modules.add(obj.__name__)

@@ -6,13 +6,12 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypeVar
 
 from distopt.data import Data
-from distopt.engine.samples import Sample, take_samples
 from distopt.errors import InputError, RunError
 from distopt.population.workers import WorkerContext, WorkerGroup
-from distopt.runtime.executor import C, Executor, W
-from distopt.runtime.faults import ResourcesTakenError, WorkerLostError
+from distopt.runtime.executor import C, Executor, ResourcesTakenError, W, WorkerLostError
 from distopt.runtime.local import LocalExecutor, local_context
 from distopt.runtime.placement import Allocation, ResourceRequest
+from distopt.runtime.samples import Sample, take_samples
 from distopt.runtime.session import open_cluster
 from distopt.runtime.signals import Signals
 

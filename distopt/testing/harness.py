@@ -81,7 +81,7 @@ class Harness:
     @property
     def loss(self) -> float:
         """A function's lowest value so far, or a network's lowest validation loss."""
-        return self.coordinator.schedule.best.loss
+        return self.coordinator.meter.best.loss
 
     def trace(self) -> list[float]:
         """Each generation's count and losses, and then the result."""

@@ -24,7 +24,7 @@ from distopt.training.settings import Refiner
 
 _NOTE_EVERY = 10
 _CHUNK = 512  # of a gradient over all the data
-_STREAM_EPOCH = 50_000  # examples that count as an epoch of an endless stream
+STREAM_EPOCH = 50_000  # examples that count as an epoch of an endless stream
 
 
 class Trainer:
@@ -45,7 +45,7 @@ class Trainer:
         self.lr = refiner.lr or self.recipe.lr
         self.steps = refiner.steps or self.recipe.steps
         self.batch_size = refiner.batch_size or self.recipe.batch_size
-        self.epoch = source.size or _STREAM_EPOCH
+        self.epoch = source.size or STREAM_EPOCH
         self.examples = min(self.batch_size or self.epoch, self.epoch)  # in one step
         self.chunk = self.batch_size or _CHUNK  # in one pass; it shrinks if memory runs out
         self.taken = self.cursor = 0  # steps, and examples

@@ -1,19 +1,20 @@
 """Measuring whole models, and keeping the best."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from distopt.data import Source
 from distopt.models import load_tensor_state, outputs_of, tensor_state
+from distopt.objectives import Objective
 from distopt.population.rng import subseed
+from distopt.profiles import PROFILES, Tiling
 from distopt.report import Summaries, signed
-from distopt.training.metrics import figures, predict
 from distopt.training.replica import even_chunks
 from distopt.training.task import Task
-from distopt.training.tiling import Tiling
 
 Metrics = dict[str, float]
 """`loss`, with the user's sign, and each of the run's metrics."""
@@ -130,4 +131,23 @@ class Validator:
     def _measure(self, source: Source) -> Metrics:
         with self.eval_model.exported() as module:
             examples = predict(module, source, self.tiling.examples(self.tiling.profile.chunk))
-        return figures(*examples, self.task.objective, self.task.metrics)
+        return metrics_of(*examples, self.task.objective, self.task.metrics)
+
+
+def predict(
+    module: nn.Module, source: Source, chunk: int = PROFILES["cpu"].chunk
+) -> tuple[Tensor, Tensor]:
+    """The outputs and the targets of all of `source`, from `chunk` examples at a time."""
+    with torch.no_grad():
+        pairs = [(outputs_of(module, batch), batch.targets) for batch in source.chunks(chunk)]
+    outputs, targets = zip(*pairs, strict=True)
+    return torch.cat(outputs), torch.cat(targets)
+
+
+def metrics_of(
+    outputs: Tensor, targets: Tensor, loss: Objective, metrics: Mapping[str, Objective]
+) -> dict[str, float]:
+    """`loss` and each metric, over all examples at once."""
+    named = {"loss": loss, **metrics}
+    values = torch.stack([each(outputs, targets).double() for each in named.values()])
+    return dict(zip(named, values.tolist(), strict=True))

@@ -54,7 +54,7 @@ class AskTell:
         given = {"population": population, "evaluations": evaluations, "generations": generations}
         # For the checks and defaults of `minimize`. The job's function is never called.
         self._job = function_job(float, bounds, given | {"algorithm": algorithm, "seed": seed})
-        self._box = Box.of(bounds)
+        self._box, self._budget = Box.of(bounds), self._job.schedule.budget
         self._stepper: Stepper | None = None
         self._parts: Parts | None = None  # the algorithm's state as this generation began
         self._losses: list[float] = []  # all that were told since
@@ -65,7 +65,7 @@ class AskTell:
     @property
     def done(self) -> bool:
         """Whether the budget is spent."""
-        return self._progress(Report(self.generations, self.evaluations)) == 1
+        return self._budget.fraction(Report(self.generations, self.evaluations)) == 1
 
     def ask(self) -> Tensor:
         """The next `[n, d]` points, as a float64 tensor; `.numpy()` and `.tolist()` convert it.
@@ -97,7 +97,7 @@ class AskTell:
 
         A kill leaves the old file or the new one. The object can also be pickled or copied.
         """
-        job, budget = self._job, self._job.schedule.budget
+        job, budget = self._job, self._budget
         settings = {
             "bounds": torch.stack([self._box.low, self._box.high], 1).tolist(),
             "algorithm": plain(job.schedule.algorithm),
@@ -141,7 +141,7 @@ class AskTell:
         """Run the algorithm on the told losses, until it asks for points that have none."""
         try:
             rows = self._next_rows()
-            room = (self._job.schedule.budget.evaluations or 0) - self.evaluations
+            room = (self._budget.evaluations or 0) - self.evaluations
             rows = rows[:room] if room > 0 else rows  # a round ends where the budget does
             points = self._box.points(torch.from_numpy(rows))
             known = points if self._points is None else self._points
@@ -166,7 +166,7 @@ class AskTell:
         while True:
             unused = self._losses[self._used :]
             if stepper.rows is None:
-                stepper.begin(self._progress(stepper.report))
+                stepper.begin(self._budget.fraction(stepper.report))
             elif len(unused) >= len(stepper.rows):
                 self._used += len(stepper.rows)
                 stepper.tell(unused[: len(stepper.rows)])
@@ -175,9 +175,6 @@ class AskTell:
             if stepper.rows is None:
                 self._parts, self._losses, self._used = stepper.state, [], 0
                 self.generations = stepper.report.generation
-
-    def _progress(self, report: Report) -> float:
-        return min(1.0, max(self._job.schedule.budget.spent(report).values()))
 
 
 def _read_losses(losses: Any, count: int) -> list[float]:

@@ -14,9 +14,9 @@ from distopt.models import build_model
 from distopt.models.build import MOST_STAGES, name_stages
 from distopt.names import unknown
 from distopt.objectives import resolve_objective
-from distopt.training.metrics import figures, predict
 from distopt.training.settings import Refiner
 from distopt.training.trainer import Trainer
+from distopt.training.validator import metrics_of, predict
 from distopt.tune.runner import TrialResult
 from distopt.tune.settings import TrialSettings
 from distopt.tune.space import Choice, Float, Int, Space
@@ -71,7 +71,7 @@ def evaluate_model(model: nn.Module, source: Source, schema: Schema) -> dict[str
     outputs, targets = predict(model.eval(), source)
     names = [LOSSES[schema.task], *(["accuracy"] if schema.classes else [])]
     loss, *metrics = (resolve_objective(name).checked(outputs[:16], targets[:16]) for name in names)
-    return figures(outputs, targets, loss, {metric.name: metric for metric in metrics})
+    return metrics_of(outputs, targets, loss, {metric.name: metric for metric in metrics})
 
 
 @dataclass(frozen=True)

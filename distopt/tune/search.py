@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distopt.api.config import check_stored, plain, plain_settings, refuse_changes
+from distopt.api.config import from_config, plain, plain_settings, refuse_changes
 from distopt.api.settings import HARDWARE, LIMITS
 from distopt.data import Data
 from distopt.errors import InputError, RunError
@@ -115,11 +115,9 @@ def search(
 def _resumed(config: dict[str, Any], given: dict[str, Any], location: str) -> TrialSettings:
     if "space" not in config:
         raise InputError(f"{location} holds a training run, not a search.")
-    fresh = given.keys() | (LIMITS if given.keys() & LIMITS else ())
-    stored = {name: config[name] for name in (TrialSettings.model_fields.keys() & config) - fresh}
-    for name, value in stored.items():
-        check_stored(name, value, location)
-    return TrialSettings(**stored | given)
+    if given.keys() & LIMITS:  # they replace all the old ones
+        config = {name: value for name, value in config.items() if name not in LIMITS}
+    return TrialSettings(**from_config(config, location, given, TrialSettings))
 
 
 def _run(settings: TrialSettings, folder: RunFolder, old: dict[str, Any]) -> Findings:
@@ -258,10 +256,10 @@ def _findings(tuner: Tuner, stopped_by: str, data: Data | None) -> Findings:
         best_metrics=best.metrics,
         model_name=name,
         test_metrics=test,
-        generations=tuner.last.generation,
+        generations=tuner.meter.last.generation,
         evaluations=len(trials),
         failures=sum(trial.loss is None for trial in trials),
-        seconds=tuner.last.seconds,
+        seconds=tuner.meter.last.seconds,
         actors=tuner.supervisor.actors,
         recoveries=tuner.supervisor.recoveries,
         stopped_by=stopped_by,

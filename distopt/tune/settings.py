@@ -1,11 +1,10 @@
 """The settings of `search`."""
 
-import os
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
-from distopt.api.settings import SearchSettings
+from distopt.api.settings import RunSettings
 from distopt.errors import InputError
 
 DEFAULT_TRIALS = 40
@@ -16,7 +15,7 @@ DATA = ("data", "val", "test", "label", "image_shape", "epochs", "batch_size")
 """The settings that only the ready CNN space has."""
 
 
-class TrialSettings(SearchSettings):
+class TrialSettings(RunSettings):
     """The settings of `search`."""
 
     objective: Any = None
@@ -37,8 +36,6 @@ class TrialSettings(SearchSettings):
     """The cores of each trial."""
     trial_gpus: float | None = Field(None, ge=0, le=1)
     """Each trial's share of a GPU. By default a whole one, where there are any."""
-    gpus: int | None = Field(None, ge=0)
-    """The most GPUs to take."""
     data: Any = None
     """For CNNs: images in any form that `fit` takes. By default the bundled sample."""
     val: Any = None
@@ -53,17 +50,8 @@ class TrialSettings(SearchSettings):
     """For CNNs: each trial's passes over the training data."""
     batch_size: int = Field(64, ge=1, le=1 << 20)
     """For CNNs: examples in a gradient step."""
-    out: str | Literal[False] | None = None
-    """The search's folder or URL. By default a new one under `runs/`; False keeps nothing."""
     resume: bool = False
     """Go on with the search in `out`, if there is one."""
-    progress: bool = True
-    """Show progress on stderr."""
-
-    @field_validator("out", mode="before")
-    @classmethod
-    def _path(cls, path: Any) -> Any:
-        return os.fspath(path) if isinstance(path, os.PathLike) else path
 
     def filled(self) -> "TrialSettings":
         """With the defaults that depend on other settings."""

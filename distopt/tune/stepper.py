@@ -96,7 +96,7 @@ def _generation(run: Run[Any], progress: float, restart: bool) -> tuple[Report, 
 
 
 def _advance(coordinator: Coordinator, progress: float, restart: bool) -> StepResult:
-    coordinator.last.progress = progress
+    coordinator.meter.last.progress = progress
     if restart:
         coordinator.pop.reset(coordinator.pop.width)
     return coordinator.advance(0)

@@ -9,13 +9,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import numpy as np
 
-from distopt.engine.budget import Anchor
+from distopt.engine.budget import Meter
 from distopt.engine.driver import asks_to_stop
-from distopt.engine.schedule import LOST_GENERATIONS, BestLoss
+from distopt.engine.schedule import LOST_GENERATIONS
 from distopt.engine.snapshot import CheckpointTimer
 from distopt.errors import RunError
 from distopt.population.rng import generator
@@ -40,7 +40,7 @@ EXHAUSTED_AFTER = 150
 """The same, after which the space is taken to hold no new trial."""
 SHOWN_FAILURES = 3
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.005, 0.2
-_TOTALS = ("generation", "evaluations", "seconds", "progress")
+
 
 Runners = list[Handle[TrialRunner]]
 
@@ -59,15 +59,14 @@ class Tuner:
         self.settings, self.trials, self.log, self.progress = settings, trials, log, progress
         self.supervisor, self.signals = supervisor, supervisor.signals
         self.folder, self.space = trials.folder, trials.space
-        self.budget, self.timer = settings.budget(settings.maximize), CheckpointTimer(0)
-        self.last, self.best, self.anchor = Report(), BestLoss(), Anchor()
+        self.meter, self.timer = Meter(settings.budget(settings.maximize)), CheckpointTimer(0)
         self.seen: dict[int, np.ndarray] = {}
         """By number, the trials that the algorithm has been told of: features, then signed loss."""
         self.idle = 0
         """Generations since the last new trial; -1 during a generation that has had one."""
         self.stopped_by: str | None = None
         self._unsaved: Parts | None = None
-        self._failures, self._origin = 0, 0.0
+        self._failures = 0
         assert settings.population
         self.stepper = Stepper(
             settings.algorithm,
@@ -94,9 +93,10 @@ class Tuner:
         """Run to the end; or until the cluster has grown, and return None."""
         self.folder.remove_result()
         self.trials.write_config(self.trials.best)
-        self.log.rewind(self.last.generation)
+        self.log.rewind(self.meter.last.generation)
         self.timer.start()
-        self._origin, self.stopped_by = time.monotonic() - self.last.seconds, None
+        self.meter.start(again=True)
+        self.stopped_by = None
         try:
             while self.stepper.rows is not None or not self._should_stop():
                 self.signals.interruptible(self._generation, executor.workers)
@@ -113,7 +113,9 @@ class Tuner:
         """Begin one, or go on with the one in which an actor was lost."""
         stepper, known = self.stepper, self.trials.by_codes
         if stepper.rows is None:
-            stepper.begin(self.last.progress, self.idle > 0 and self.idle % RESTART_AFTER == 0)
+            stepper.begin(
+                self.meter.last.progress, self.idle > 0 and self.idle % RESTART_AFTER == 0
+            )
         while stepper.rows is not None:
             asked = [self.space.decode(row) for row in stepper.rows.tolist()]
             self._run_trials(runners, [it for it in dict.fromkeys(asked) if it not in known])
@@ -128,14 +130,10 @@ class Tuner:
     def _end_generation(self) -> None:
         """The coordinator's report counts rows. The budget, and so the search's, counts trials."""
         best = min((float(it[-1]) for it in self.seen.values()), default=math.inf)
-        self.last = report = replace(
-            self.stepper.report,
-            evaluations=len(self.seen),
-            seconds=time.monotonic() - self._origin,
-            validation={"loss": sign(self.settings.maximize) * best} if best < math.inf else {},
-        )
-        report.progress = self.anchor.progress_at(self._spent())
-        self.best.update(best, report.generation)
+        validation = {"loss": sign(self.settings.maximize) * best} if best < math.inf else {}
+        report = replace(self.stepper.report, evaluations=len(self.seen), validation=validation)
+        self.meter.record(report)
+        self.meter.best.update(best, report.generation)
         self.idle += 1
         self.log.write(report)
         self.progress.update(report)
@@ -147,17 +145,14 @@ class Tuner:
             self.stopped_by = self.stopped_by or "callback"
 
     def _should_stop(self) -> bool:
-        reasons = {limit: spent >= 1 for limit, spent in self.budget.spent(self.last).items()} | {
+        reasons = {
             "space": self.idle >= EXHAUSTED_AFTER,
-            "failures": self.last.generation >= LOST_GENERATIONS and not self.trials.best,
+            "failures": self.meter.last.generation >= LOST_GENERATIONS and not self.trials.best,
             "signal": bool(self.signals.number),
         }
-        judged = self.budget.judge(self.best.loss, self.best.judged - self.best.generation)
-        self.stopped_by = self.stopped_by or judged or next(filter(reasons.get, reasons), None)
+        others = next(filter(reasons.get, reasons), None)
+        self.stopped_by = self.stopped_by or self.meter.stopped_by() or others
         return bool(self.stopped_by)
-
-    def _spent(self) -> float:
-        return max(self.budget.spent(self.last).values(), default=0.0)
 
     def _guide(self, rows: np.ndarray) -> None:
         if len(self.seen) >= STARTUP_TRIALS:
@@ -191,10 +186,9 @@ class Tuner:
                     changed = time.monotonic()
 
     def _may_start(self, running: int) -> bool:
-        totals = Report(0, len(self.trials.by_codes) + running, 0, time.monotonic() - self._origin)
-        spent = [limit for limit, fraction in self.budget.spent(totals).items() if fraction >= 1]
-        self.stopped_by = spent[0] if spent else None
-        return not spent
+        totals = Report(0, len(self.trials.by_codes) + running, 0, self.meter.seconds())
+        self.stopped_by = self.meter.budget.reached(totals)
+        return not self.stopped_by
 
     def _record(self, number: int, codes: Codes, result: TrialResult) -> None:
         trial, notice = self.trials.add(number, codes, result), self.progress.notice
@@ -210,10 +204,7 @@ class Tuner:
             "seen": np.array([[number, *rest] for number, rest in self.seen.items()]),
             "idle": self.idle,
             "recoveries": self.supervisor.recoveries,
-            "totals": {name: getattr(self.last, name) for name in _TOTALS},
-            "standing": asdict(self.best),
-            "budget": asdict(self.budget),
-            "anchor": asdict(self.anchor),
+            **self.meter.state(),
         }
         return {"tuner": own, **(self.stepper.state or {})}
 
@@ -236,8 +227,5 @@ class Tuner:
             self.progress.notice(f"Some trials are missing from {TRIALS}, and are run again.")
             return None
         self.seen, self.idle, self.supervisor.recoveries = seen, own["idle"], own["recoveries"]
-        self.last, self.best = Report(**own["totals"]), BestLoss(**own["standing"])
-        self.anchor = Anchor(**own["anchor"])
-        if own["budget"] != asdict(self.budget):
-            self.anchor = Anchor(self.last.progress, self._spent())
+        self.meter.restore(own)
         return parts

@@ -29,8 +29,8 @@ def test_each_entry_is_complete(name):
 @pytest.mark.parametrize("name", sorted(ALGORITHMS.keys() - {"pbt", "memetic", "gradient"}))
 def test_trips_are_as_stated(name):
     b, trips = Bench(ALGORITHMS[name](), 0, size=8), []
-    crew = b.pop.dispatcher.crew
-    crew.collect = lambda tickets: trips.append(1) or list(tickets)
+    group = b.pop.dispatcher.group
+    group.collect = lambda tickets: trips.append(1) or list(tickets)
     b.algorithm.advance(b.pop)
     assert f"**Traffic:** {len(trips)} round trip" in sections()[f"`{name}`"]
 

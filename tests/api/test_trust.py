@@ -9,7 +9,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import distopt
-from distopt.api.trust import is_trusted
+from distopt.api.config import is_trusted
 from distopt.cli.words import read_words
 from distopt.runs.storage import without_password
 from tests.helpers import QUICK, TRAIN, fit, tiny_cnn

@@ -12,9 +12,8 @@ from scipy import stats
 from distopt.comparison import statistics
 from distopt.comparison.folder import Run, Study
 from distopt.comparison.plots import best_so_far, resample
-from distopt.comparison.report import write_report
+from distopt.comparison.report import Table, write_report
 from distopt.comparison.result import summarize
-from distopt.comparison.tables import Table
 from distopt.runs.storage import Storage
 
 quick = settings(derandomize=True, deadline=None, max_examples=40)

@@ -43,11 +43,13 @@ def trapped(*trap, **options):
 
 
 @pytest.mark.parametrize("layers", ["auto", "all"])
-def test_the_actor_with_the_best_agent_is_killed(cluster, teams, layers):
+def test_the_actor_with_the_best_agent_is_killed(cluster, executors, layers):
     def kill_the_best():
-        best = teams[-1].coordinator.call(Coordinator.state)["ledgers"]["best"]["losses"].argmin()
+        best = (
+            executors[-1].coordinator.call(Coordinator.state)["ledgers"]["best"]["losses"].argmin()
+        )
         [owner] = [index for index, share in enumerate(deal(8, 2)) if best in share]
-        kill(teams[-1].workers[owner].process)
+        kill(executors[-1].workers[owner].process)
 
     # Before any checkpoint; or before, at and after a change of block.
     moments = {"all": [2], "auto": [7, 8, 9]}[layers]
@@ -58,7 +60,7 @@ def test_the_actor_with_the_best_agent_is_killed(cluster, teams, layers):
     assert_undisturbed(result, layers=layers)
 
 
-def test_the_refiner_is_killed_during_its_second_turn(cluster, teams, tmp_path):
+def test_the_refiner_is_killed_during_its_second_turn(cluster, executors, tmp_path):
     settings = {"refiner": distopt.Refiner("adam", when=5, steps=4), "layers": "all"}
     model = trapped(die, 7, tmp_path / "once", learning=True)
     result = fit(model, actors=2, callbacks=lambda _: None, **EXACT, **settings)
@@ -66,8 +68,10 @@ def test_the_refiner_is_killed_during_its_second_turn(cluster, teams, tmp_path):
     assert_undisturbed(result, **settings)
 
 
-def test_the_coordinator_is_killed_and_the_logs_only_go_forward(cluster, teams, tmp_path, capfd):
-    out, callback = tmp_path / "run", at([5], lambda: kill(teams[-1].coordinator.process))
+def test_the_coordinator_is_killed_and_the_logs_only_go_forward(
+    cluster, executors, tmp_path, capfd
+):
+    out, callback = tmp_path / "run", at([5], lambda: kill(executors[-1].coordinator.process))
     fit(actors=2, out=out, callbacks=callback, **EXACT | {"generations": 10})
     [notice] = "".join(capfd.readouterr()).splitlines()
     assert notice.endswith("Going on with new actors.")
@@ -78,17 +82,17 @@ def test_the_coordinator_is_killed_and_the_logs_only_go_forward(cluster, teams, 
     assert steps == sorted(set(steps)) and steps[-1] == 16
 
 
-def test_an_actor_hangs(cluster, teams, monkeypatch, capfd):
+def test_an_actor_hangs(cluster, executors, monkeypatch, capfd):
     monkeypatch.setenv("DISTOPT_PATIENCE", "2")
-    callback = at([5], lambda: os.kill(teams[-1].workers[1].process.pid, signal.SIGSTOP))
+    callback = at([5], lambda: os.kill(executors[-1].workers[1].process.pid, signal.SIGSTOP))
     result = fit(actors=2, callbacks=callback, **EXACT)
     assert "Actor 1 on" in capfd.readouterr().err and result.recoveries
     assert_undisturbed(result)
 
 
-def test_an_actor_is_a_second_slower(cluster, teams):
+def test_an_actor_is_a_second_slower(cluster, executors):
     def delay():
-        pid = teams[-1].workers[0].process.pid
+        pid = executors[-1].workers[0].process.pid
         os.kill(pid, signal.SIGSTOP)
         threading.Timer(1, os.kill, (pid, signal.SIGCONT)).start()
 
@@ -97,17 +101,17 @@ def test_an_actor_is_a_second_slower(cluster, teams):
     assert_undisturbed(result)
 
 
-def test_an_actor_is_killed_while_a_checkpoint_is_written(cluster, teams, monkeypatch):
+def test_an_actor_is_killed_while_a_checkpoint_is_written(cluster, executors, monkeypatch):
     parts, restored = snapshot.parts, mock.Mock(wraps=snapshot.restore)
 
-    def cut_short(team, *rest):
+    def cut_short(executor, *rest):
         second = (
-            len(teams) == 1
-            and team.coordinator.call(Coordinator.state)["counters"]["generation"] == 6
+            len(executors) == 1
+            and executor.coordinator.call(Coordinator.state)["counters"]["generation"] == 6
         )
-        for name, part in parts(team, *rest):
+        for name, part in parts(executor, *rest):
             if second and name == "rows/0/x":
-                kill(team.workers[1].process)
+                kill(executor.workers[1].process)
             yield name, part
 
     monkeypatch.setattr(snapshot, "parts", cut_short)
@@ -117,7 +121,7 @@ def test_an_actor_is_killed_while_a_checkpoint_is_written(cluster, teams, monkey
     assert_undisturbed(result)
 
 
-def test_the_disk_fills_up(teams, tmp_path):
+def test_the_disk_fills_up(executors, tmp_path):
     full = mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
     with pytest.MonkeyPatch.context() as patch, pytest.raises(distopt.RunError, match="No space"):
         callback = at([5], lambda: patch.setattr(os, "fsync", full))
@@ -127,39 +131,41 @@ def test_the_disk_fills_up(teams, tmp_path):
     assert seen[0] == 4
 
 
-def test_a_fault_does_not_undo_a_callbacks_stop(cluster, teams, tmp_path):
-    callback = at([5], lambda: kill(teams[-1].workers[0].process) or True)
+def test_a_fault_does_not_undo_a_callbacks_stop(cluster, executors, tmp_path):
+    callback = at([5], lambda: kill(executors[-1].workers[0].process) or True)
     result = fit(actors=1, out=tmp_path / "run", callbacks=callback, **EXACT)
     assert (result.stopped_by, result.recoveries) == ("callback", 1)
     assert_undisturbed(result, generations=5)
 
 
-def test_a_fault_does_not_hide_a_callbacks_error(cluster, teams):
+def test_a_fault_does_not_hide_a_callbacks_error(cluster, executors):
     with pytest.raises(KeyError):
-        fit(actors=1, callbacks=at([5], lambda: kill(teams[-1].workers[0].process) or stumble()))
+        fit(
+            actors=1, callbacks=at([5], lambda: kill(executors[-1].workers[0].process) or stumble())
+        )
 
 
-def test_retries_are_capped(cluster, teams, monkeypatch):
+def test_retries_are_capped(cluster, executors, monkeypatch):
     monkeypatch.setattr(supervisor, "RETRIES", 1)
     with pytest.raises(distopt.RunError, match="Gave up after 2 faults in a row"):
         fit(trapped(die, 40), actors=1, **EXACT)
-    assert len(teams) == 2
+    assert len(executors) == 2
 
 
-def test_a_cluster_that_has_become_too_small_fails_the_run(cluster, teams, monkeypatch):
+def test_a_cluster_that_has_become_too_small_fails_the_run(cluster, executors, monkeypatch):
     def lose_everything():
-        kill(teams[-1].workers[0].process)
+        kill(executors[-1].workers[0].process)
         monkeypatch.setattr(Cluster, "reachable", lambda *_, **__: set())
 
     with pytest.raises(distopt.RunError, match=r"left of the cluster.*0 cores"):
         fit(actors=1, callbacks=at([2], lose_everything))
 
 
-def test_an_error_in_the_users_code_is_shown_once_and_not_retried(cluster, teams, capfd):
+def test_an_error_in_the_users_code_is_shown_once_and_not_retried(cluster, executors, capfd):
     with pytest.raises(distopt.RunError, match=r"^KeyError: 'label'") as caught:
         fit(trapped(stumble, 40), actors=2, **EXACT)
     assert str(caught.value).count('return {}["label"]') == 1
-    assert len(teams) == 1 and capfd.readouterr() == ("", "")
+    assert len(executors) == 1 and capfd.readouterr() == ("", "")
 
 
 def test_memory_runs_out_once_in_a_forward_pass(cluster, tmp_path):

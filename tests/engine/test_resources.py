@@ -53,7 +53,7 @@ def test_actors_on_one_machine_share_its_threads(cluster, tmp_path):
     assert threads == [max(1, node.cpus // 2)] * 2
 
 
-def test_five_runs_give_everything_back_to_the_callers_ray(cluster, teams, monkeypatch):
+def test_five_runs_give_everything_back_to_the_callers_ray(cluster, executors, monkeypatch):
     import ray
 
     monkeypatch.setattr("distopt.runtime.session._shared", None)  # now it is not distopt's own
@@ -67,7 +67,7 @@ def test_five_runs_give_everything_back_to_the_callers_ray(cluster, teams, monke
     run()
     assert ray.is_initialized()
     assert all(node.free_cpus == node.cpus for node in cluster.nodes())
-    pids = {it.pid for executor in teams for it in processes(executor)}
+    pids = {it.pid for executor in executors for it in processes(executor)}
     left = [process for process in psutil.process_iter() if process.pid in pids]
     assert pids and not psutil.wait_procs(left, timeout=30)[1]
     for _ in range(300):
@@ -83,7 +83,7 @@ def test_memory_stays_flat_over_2000_generations(cluster, monkeypatch):
     def measure(_, report):
         if report.generation in (300, 2000):
             objects.append(stored_objects(cluster))
-            pids = [it.pid for it in processes(teams[-1])]
+            pids = [it.pid for it in processes(executors[-1])]
             infos = [psutil.Process(pid).memory_info() for pid in (None, *pids)]
             heaps.append([info.rss - info.shared for info in infos])
 
@@ -91,7 +91,7 @@ def test_memory_stays_flat_over_2000_generations(cluster, monkeypatch):
     # Rows of 106 kB, which is enough for Ray to pass them through its object store.
     model = seeded(lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 390), nn.Linear(390, 3)))
     small = {"algorithm": "ga", "layers": "all", "population": 4, "evaluator": "loop"}
-    with watching() as teams:
+    with watching() as executors:
         fit(model, images(6), actors=2, generations=2000, **small)
     assert max(objects) < 300  # Ray frees them a hundred at a time
     assert np.diff(heaps, axis=0).max() < 15e6  # a row kept in each generation would be 180 MB

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from distopt.blocks.basis import BlockShape, LayerBasis, spreads, whiten
 from distopt.blocks.layers import Layer, survey
 from distopt.data import Batch
-from distopt.evaluator.check import agrees, fastest_mode
-from distopt.evaluator.fused import FusedEvaluator, Tile, Traces
+from distopt.evaluator.fused import FusedEvaluator, Tile, Traces, agrees, fastest_mode
 from distopt.evaluator.loop import LoopEvaluator
 from distopt.profiles import PROFILES
 from distopt.training.replica import Replica, untrained_norms

@@ -7,8 +7,7 @@ import torch
 
 from distopt.devices import gpu_arithmetic
 from distopt.evaluator.blocks import UnitBlock
-from distopt.evaluator.check import fastest_mode
-from distopt.evaluator.fused import FusedEvaluator
+from distopt.evaluator.fused import FusedEvaluator, fastest_mode
 from distopt.evaluator.loop import LoopEvaluator
 from distopt.profiles import PROFILES
 from tests.evaluator import zoo

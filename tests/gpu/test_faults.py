@@ -141,13 +141,13 @@ def test_a_bad_index_in_a_kernel_is_the_programs_error(actors_run):
 
 def test_waiting_for_a_hung_gpu_does_not_count_as_work(card):
     def spin():
-        before = actor.pulse()
+        before = actor.heartbeat()
         sum(range(10**6))
-        return actor.pulse() - before
+        return actor.heartbeat() - before
 
     actor, context = AgentActor(), pickle.dumps(WorkerContext(device="cuda"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("distopt.runtime.heap.keep_freed_memory", lambda: None)
+        patch.setattr("distopt.devices.keep_freed_memory", lambda: None)
         decode([actor.start((pickle.dumps(repr), []), context)], print)
     assert spin() > 0
     card.hung = True

@@ -11,11 +11,11 @@ from unittest import mock
 import numpy as np
 import ray
 import torch
+from distopt.runtime.samples import take_samples
 from sibling import Stem
 from torch import nn
 
 import distopt
-from distopt.engine.samples import take_samples
 from distopt.runtime.placement import ResourceRequest
 from distopt.runtime.ray_executor import RayExecutor
 from distopt.runtime.session import open_cluster

@@ -14,12 +14,12 @@ import torch
 
 from distopt.errors import InputError, RunError
 from distopt.population.workers import WorkerContext
-from distopt.runtime.faults import WorkerLostError
+from distopt.runtime.executor import WorkerLostError
+from distopt.runtime.heartbeats import Timeouts
 from distopt.runtime.local import LocalExecutor
 from distopt.runtime.placement import ResourceRequest
 from distopt.runtime.ray_executor import RayExecutor
 from distopt.runtime.session import open_cluster
-from distopt.runtime.timeouts import Timeouts
 from tests.engine.watch import processes, settles
 from tests.runtime.toys import Boss, Holder, absorb, hold_the_lock, pid
 

@@ -11,7 +11,7 @@ import distopt
 from distopt.data import ArraySource
 from distopt.objectives import resolve_objective
 from distopt.runs.trees import dumps, loads
-from distopt.training.moments import load_moments, read_moments
+from distopt.training.agents import load_moments, read_moments
 from distopt.training.optimizers import CONTRASTIVE, FIRST_ORDER, RECIPES, conjugate_gradients
 from distopt.training.trainer import Trainer
 

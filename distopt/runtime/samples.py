@@ -11,7 +11,7 @@ import torch
 
 from distopt.data import Data, Source, parts
 from distopt.errors import InputError
-from distopt.runtime.faults import explain
+from distopt.runtime.executor import explain
 
 SECONDS = 0.5
 """The driver reads each source until its end, or for this long."""

@@ -5,7 +5,7 @@ import torch
 
 import distopt
 from distopt.data import load_data
-from distopt.engine.samples import take_samples
+from distopt.runtime.samples import take_samples
 from tests.engine.hazards import Files
 from tests.helpers import TRAIN, VAL, fit
 
@@ -17,7 +17,7 @@ def joined(cluster, monkeypatch):
     monkeypatch.setattr(cluster, "private", False)
     monkeypatch.setitem(vars(cluster), "autoscaling", False)
     monkeypatch.setattr("distopt.data.source.MEMORY_LIMIT", 0)
-    monkeypatch.setattr("distopt.engine.samples.SECONDS", 600)
+    monkeypatch.setattr("distopt.runtime.samples.SECONDS", 600)
 
 
 def test_one_other_example_is_refused():
