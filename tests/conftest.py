@@ -23,6 +23,12 @@ def pytest_configure(config):
         os.environ["RAY_OVERRIDE_RESOURCES"] = '{"GPU": 2}'
 
 
+def pytest_collection_modifyitems(items):
+    """The two longest start first, one on each worker."""
+    longest = ("test_simulated_gpu.py", "test_on_hosts.py")
+    items.sort(key=lambda item: item.path.name not in longest)
+
+
 @pytest.fixture(scope="session")
 def cluster():
     """One private Ray for every test that asks for it."""

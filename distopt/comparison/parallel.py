@@ -3,7 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
 from distopt.report import Report
@@ -61,9 +61,12 @@ def run_all(tasks: Sequence[Task], lanes: int) -> None:
                 running.discard(threading.get_ident())
 
     def await_all(futures: list[Future[None]]) -> None:
-        for future in as_completed(futures):
-            if not isinstance(future.exception(), _Cancelled):
-                future.result()
+        while futures:  # a wait without end could miss a signal that came just before it
+            done, pending = wait(futures, 0.25)
+            for future in done:
+                if not isinstance(future.exception(), _Cancelled):
+                    future.result()
+            futures = list(pending)
 
     with Signals() as signals, ThreadPoolExecutor(lanes) as pool:
         try:

@@ -66,6 +66,7 @@ class Actor:
         self._importer = SourceImporter()
         sys.meta_path.insert(0, self._importer)
         self._object: Any = None
+        self._run_id: str | None = None
         self._gpu_event: Any = None
         self._cpu_seconds = 0.0
 
@@ -103,6 +104,11 @@ class Actor:
         sys.path.extend(path for path in paths if path not in sys.path)
         os.chdir(folder)
         self._importer.add(sources)
+        if "distopt.runtime.messages" not in sys.modules:
+            gc.disable()  # torch's modules stay for good, so collecting among them is time lost
+            importlib.import_module("distopt.runtime.messages")
+            gc.freeze()
+            gc.enable()
         from distopt.runtime import output
 
         output.capture()
@@ -117,7 +123,7 @@ class Actor:
     @ray.method
     def clear(self) -> None:
         """Drop the object, to wait for another run."""
-        self._object = None
+        self._object, self._run_id = None, None
         gc.collect()
 
     def _carry_out(self, command: Any) -> Any:
@@ -135,7 +141,7 @@ class AgentActor(Actor):
         return check_gpu()
 
     @ray.method
-    def start(self, factory: Packed, pickled_context: bytes) -> bytes:
+    def start(self, run_id: str, factory: Packed, pickled_context: bytes) -> bytes:
         """Make the worker, from its `WorkerContext`."""
         import torch
 
@@ -152,23 +158,25 @@ class AgentActor(Actor):
             if context.device == "cuda" and devices.gpu().is_initialized():
                 self._gpu_event = devices.gpu().Event()
 
-        self._batches_done = 0
+        self._run_id, self._batches_done = run_id, 0
         self._failure: bytes | None = None
         return answer(work)
 
-    def run(self, message: bytes, *imports: Any) -> bytes:
+    def run(self, run_id: str, message: bytes, *imports: Any) -> bytes:
         """Carry out a batch of commands from the coordinator."""
-        return self._run_batch(message, imports)[0]
+        return self._run_batch(run_id, message, imports)[0]
 
     @ray.method(num_returns=2)
-    def run_and_lend(self, message: bytes, *imports: Any) -> tuple[bytes, Any]:
+    def run_and_lend(self, run_id: str, message: bytes, *imports: Any) -> tuple[bytes, Any]:
         """The same, with the exports as a second result, which goes straight to the borrowers."""
-        return self._run_batch(message, imports)
+        return self._run_batch(run_id, message, imports)
 
-    def _run_batch(self, message: bytes, imports: Sequence[Any]) -> tuple[bytes, Any]:
+    def _run_batch(self, run_id: str, message: bytes, imports: Sequence[Any]) -> tuple[bytes, Any]:
         """A failure stands for the reply and the exports, of this batch and of all later ones."""
         from distopt.runtime import executor, messages, output
 
+        if run_id != self._run_id:  # from a coordinator that this actor has outlived
+            return b"", None
         if self._failure:
             return self._failure, self._failure
         try:
@@ -188,12 +196,14 @@ class CoordinatorActor(Actor):
     """Holds the coordinator, which sends commands to the agent actors."""
 
     @ray.method
-    def start(self, factory: Packed, agents: list[ActorProxy[AgentActor]], spread: bool) -> bytes:
+    def start(
+        self, run_id: str, factory: Packed, agents: list[ActorProxy[AgentActor]], spread: bool
+    ) -> bytes:
         """Make the coordinator, from its `WorkerGroup`. That is `spread` if it spans hosts."""
         from distopt.runtime import messages
 
         def work() -> None:
-            self._workers: RayWorkerGroup = messages.RayWorkerGroup(agents, spread)
+            self._workers: RayWorkerGroup = messages.RayWorkerGroup(run_id, agents, spread)
             self._object = pickle.loads(factory[0], buffers=factory[1])(self._workers)
 
         return messages.answer(work)

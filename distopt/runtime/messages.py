@@ -23,7 +23,8 @@ INLINE_BYTES = 2048
 class RayWorkerGroup:
     """The coordinator's side of the `AgentActor`s. The driver keeps the deadlines."""
 
-    def __init__(self, actors: Sequence[Any], spread: bool) -> None:
+    def __init__(self, run_id: str, actors: Sequence[Any], spread: bool) -> None:
+        self._run_id = run_id
         self.size, self._actors, self._spread = len(actors), actors, spread
         self._sent = [0] * self.size
         self._latest: dict[int, Any] = {}
@@ -34,9 +35,9 @@ class RayWorkerGroup:
         message = encode(self._sent[rank], commands, lends and self._spread)
         self._sent[rank] += 1
         if lends:
-            reply, exports = self._actors[rank].run_and_lend.remote(message, *refs)
+            reply, exports = self._actors[rank].run_and_lend.remote(self._run_id, message, *refs)
         else:
-            reply, exports = self._actors[rank].run.remote(message, *refs), None
+            reply, exports = self._actors[rank].run.remote(self._run_id, message, *refs), None
         self._latest[rank] = reply
         return (rank, reply), exports
 

@@ -2,8 +2,11 @@
 
 import os
 import threading
+import time
+import uuid
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic
@@ -38,20 +41,21 @@ from distopt.runtime.shipping import Shipper, user_paths
 from distopt.runtime.tasks import on_node
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+CLEAR_SECONDS = 0.5
+"""An actor that takes longer to drop its object is busy or hung, and is ended."""
 
 
 @dataclass(eq=False)
 class _Started(Generic[A]):
-    """An actor, with what its process has been given for life."""
-
     handle: ActorProxy[A]
-    kind: type[A]
     variables: dict[str, str | None]
+    role: tuple[Any, ...] | None
+    """What its process is for life, if it may serve later executors."""
     sources: Sources = field(default_factory=dict)
 
 
 _idle: weakref.WeakKeyDictionary[Cluster, list[_Started[Any]]] = weakref.WeakKeyDictionary()
-"""A private cluster's actors between its runs. A new one would take seconds to import torch."""
+"""A private cluster's actors without a GPU, between executors. A new one takes seconds to start."""
 _idle_lock = threading.Lock()
 
 
@@ -73,33 +77,37 @@ class RayExecutor(Executor[W, C]):
         self._actors: list[_Started[Any]] = []  # the workers, then the coordinator
         self._watched: list[heartbeats.Actor] = []
         self._spread = any(it.node != cluster.driver_node for it in placements)
-        self._reuses = cluster.private and all(it.gpu is None for it in placements)
-        self._unfinished = 1  # calls that have failed or are under way, starting with this one
+        self._trains = make_coordinator is not None
         self._reservation, self._closed = Reservation(placements), False
         try:
             self._start(make_worker, make_coordinator)
         except BaseException:
             self.close()
             raise
-        self._unfinished -= 1
 
     def close(self) -> None:
         def stop() -> None:
-            ending = self._actors
-            if self._reuses and not self._unfinished:
-                for actor in self._actors:
-                    actor.handle.clear.remote()
-                with _idle_lock:
-                    idle = _idle.get(self._cluster, []) + self._actors
-                    most = 2 * devices.cores() + 2
-                    ending, _idle[self._cluster] = idle[:-most], idle[-most:]
-            for actor in reversed(ending):
+            for actor in reversed(self._retire()):
                 ray.kill(actor.handle)
             self._reservation.cancel()
 
         if not self._closed:
             self._closed = True
             self._cluster.release(self._allocation, stop, held=bool(self._actors))
+
+    def _retire(self) -> list[_Started[Any]]:
+        """Keep the actors that are sound and free for a later executor. Returns the others."""
+        cleared = {it.handle.clear.remote(): it for it in self._actors if it.role}
+        kept = []
+        end = time.monotonic() + CLEAR_SECONDS
+        for ref, actor in cleared.items():
+            with suppress(RayError):
+                ray.get(ref, timeout=max(0, end - time.monotonic()))
+                kept.append(actor)
+        with _idle_lock:
+            idle, most = _idle.get(self._cluster, []) + kept, 2 * devices.cores() + 4
+            _idle[self._cluster] = idle[-most:]
+        return [it for it in self._actors if it not in kept] + idle[:-most]
 
     def _start(self, make_worker: Callable[..., W], make_coordinator: Any) -> None:
         placements, reservation = self._allocation.placements, self._reservation
@@ -130,13 +138,15 @@ class RayExecutor(Executor[W, C]):
         booting = [
             it.handle.boot.remote(shared, it.variables, user_paths(), folder) for it in self._actors
         ]
-        group = [agent.handle for agent in agents]
+        group, run_id = [agent.handle for agent in agents], uuid.uuid4().hex
         starting = [
-            handle.start.remote(for_workers, self._shipper.dumps(placement))
+            handle.start.remote(run_id, for_workers, self._shipper.dumps(placement))
             for handle, placement in zip(group, placements, strict=True)
         ]
         if make_coordinator:
-            starting.append(coordinator.handle.start.remote(for_coordinator, group, self._spread))
+            starting.append(
+                coordinator.handle.start.remote(run_id, for_coordinator, group, self._spread)
+            )
         self._wait(booting)
         self._decode(self._wait(starting))
 
@@ -147,21 +157,26 @@ class RayExecutor(Executor[W, C]):
         if self._allocation.hide_gpus:  # Ray shows all to an actor that has none
             variables["CUDA_VISIBLE_DEVICES"] = ""
 
+        # Trials fork from their actor, which autograd refuses once that has trained.
+        role = kind, self._trains, self._allocation.hide_gpus
+        lasting = self._cluster.private and placement.gpu is None
+
         def suits(it: _Started[Any]) -> bool:
             same_code = all(sources.get(name, old) == old for name, old in it.sources.items())
-            return same_code and (it.kind, it.variables) == (kind, variables)
+            return same_code and it.role == role
 
         with _idle_lock:
-            idle = _idle.get(self._cluster, []) if self._reuses else []
-            if actor := next(filter(suits, idle), None):
+            idle = _idle.get(self._cluster, []) if lasting else []
+            if actor := next(filter(suits, reversed(idle)), None):
                 idle.remove(actor)
+                actor.variables = variables
         if actor is None:
             handle: Any
-            if kind is AgentActor and not self._reuses:
+            if kind is AgentActor and not lasting:
                 handle = self._reservation.start_actor(placement)
             else:  # beside the reservation, which would end it
                 handle = start_actor(on_node(placement.node), kind=kind)
-            actor = _Started(handle, kind, variables)
+            actor = _Started(handle, variables, role if lasting else None)
         actor.sources |= sources
         self._actors.append(actor)
         agent = kind is AgentActor
@@ -176,14 +191,12 @@ class RayExecutor(Executor[W, C]):
         return ray.put((pickled, [np.frombuffer(each.raw(), np.uint8) for each in buffers]))
 
     def _call(self, actor: ActorProxy[AgentActor], command: Command) -> Any:
-        self._unfinished += 1
         message = self._shipper.dumps(command)
         if sources := self._shipper.take_sources():
-            self._unfinished += 1  # it is not known what they had imported under these names
+            for each in self._actors:  # it is not known what they had imported under these names
+                each.role = None
             self._wait([each.handle.add_sources.remote(sources) for each in self._actors])
-        [value] = self._decode(self._wait([actor.call.remote(message)]))
-        self._unfinished -= 1
-        return value
+        return self._decode(self._wait([actor.call.remote(message)]))[0]
 
     def _decode(self, replies: list[bytes]) -> list[Any]:
         try:

@@ -10,6 +10,7 @@ from torch import nn
 import distopt
 from distopt.algorithms.memetic import Memetic
 from distopt.algorithms.pbt import PBT
+from tests.helpers import seeded
 
 X = torch.randn(200, 1, 4, 4, generator=torch.Generator().manual_seed(0))
 Y = (X[:, 0, :2].sum((1, 2)) > X[:, 0, 2:].sum((1, 2))).long()
@@ -162,7 +163,7 @@ def test_agents_that_diverge_are_replaced(kind):
 
 
 def test_frozen_weights_and_trained_statistics_stay():
-    model = net()
+    model = seeded(net)
     model[0].requires_grad_(False)
     model[1].running_mean += 0.1
     trained = fit(PBT(), model).model

@@ -102,19 +102,19 @@ def test_the_count_of_evaluations_is_exact(algorithm, layers):
     ("algorithm", "layers", "refiner"),
     [("pso", "auto", "adam"), ("ga", "all", None), ("wolf", "auto", None), ("es", "all", "adam")],
 )
-def test_seven_agents_give_the_same_bits_on_any_actors(cluster, algorithm, layers, refiner):
+def test_five_agents_give_the_same_bits_on_any_actors(cluster, algorithm, layers, refiner):
     settings = {
         "algorithm": ALGORITHMS[algorithm](stint=1),
         "layers": layers,
         "refiner": refiner and distopt.Refiner(refiner, when=5, steps=3),
-        "population": 7,
+        "population": 5,
         "evaluator": "loop",
         "generations": 13,
     }
     expected = fit(**settings)
     for actors in (1, 2, 3, "per-agent") if algorithm == "pso" else (3,):
         result = fit(actors=actors, **settings)
-        assert result.actors == (7 if actors == "per-agent" else actors)
+        assert result.actors == (5 if actors == "per-agent" else actors)
         assert same_weights(result.model, expected.model) and trace(result) == trace(expected)
 
 

@@ -20,7 +20,8 @@ SETTINGS = {"model": "mlp", "evaluator": "loop", "population": 4, "batch_size": 
 def test_a_signal_saves_a_run_that_resumes_exactly(number, status, tmp_path):
     data, out = tmp_path / "data.npz", tmp_path / "run"
     np.savez(data, x=TRAIN[0].numpy(), y=TRAIN[1].numpy())
-    words = {**SETTINGS, "data": data, "out": out, "actors": 2, "seconds": 120}
+    words = {**SETTINGS, "data": data, "out": out, "seconds": 120}
+    words["actors"] = 1 if number == signal.SIGINT else 0
     process = subprocess.Popen(
         [sys.executable, "-m", "distopt", "train", *(f"{k}={v}" for k, v in words.items())],
         stderr=subprocess.PIPE,

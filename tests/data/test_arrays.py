@@ -60,17 +60,6 @@ def test_arrays_travel_out_of_band_and_work_read_only():
     assert equal(copy.batch(0, 5, 32), source.batch(0, 5, 32))
 
 
-@pytest.mark.parametrize("device", ["meta", "cuda"])
-def test_batches_come_on_the_device(device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    source = load_data(pictures()).train
-    for batch in source.to(device).batch(0, 0, 8), whole(source.to(device).head(9)):
-        assert batch.inputs.device.type == batch.targets.device.type == device
-        assert batch.inputs.dtype == torch.float32
-    assert source.batch(0, 0, 8).inputs.device.type == "cpu"
-
-
 @pytest.mark.parametrize("channels", [1, 3])
 def test_bytes_in_either_channel_order_equal_scaled_floats(channels):
     pixels, labels = pictures(channels=channels)

@@ -186,7 +186,7 @@ def test_a_run_reads_a_stream_in_linear_time(monkeypatch):
             reads.append(1)
             yield x, y + 0.5
 
-    monkeypatch.setattr(network, "FRAME_PACE", 0)  # a regression's layers are measured often
+    monkeypatch.setattr(network, "BASIS_INTERVAL", 0)  # a regression's layers are measured often
     starts, reads, work = [], [], []
     for generations in 12, 48:
         starts.clear(), reads.clear()

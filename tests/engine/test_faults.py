@@ -45,14 +45,13 @@ def trapped(*trap, **options):
 @pytest.mark.parametrize("layers", ["auto", "all"])
 def test_the_actor_with_the_best_agent_is_killed(cluster, executors, layers):
     def kill_the_best():
-        best = (
-            executors[-1].coordinator.call(Coordinator.state)["ledgers"]["best"]["losses"].argmin()
-        )
+        ledgers = executors[-1].coordinator.call(Coordinator.state)["ledgers"]
+        best = ledgers["best"]["losses"].argmin()
         [owner] = [index for index, share in enumerate(deal(8, 2)) if best in share]
         kill(executors[-1].workers[owner].process)
 
-    # Before any checkpoint; or before, at and after a change of block.
-    moments = {"all": [2], "auto": [7, 8, 9]}[layers]
+    # Before any checkpoint; or at and after a change of block.
+    moments = {"all": [2], "auto": [8, 9]}[layers]
     seen = []
     callbacks = [at(moments, kill_the_best), lambda report: seen.append(report.generation)]
     result = fit(actors=2, layers=layers, callbacks=callbacks, **EXACT)

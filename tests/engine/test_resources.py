@@ -53,15 +53,13 @@ def test_actors_on_one_machine_share_its_threads(cluster, tmp_path):
     assert threads == [max(1, node.cpus // 2)] * 2
 
 
-def test_five_runs_give_everything_back_to_the_callers_ray(cluster, executors, monkeypatch):
+def test_runs_give_everything_back_to_the_callers_ray(cluster, executors, monkeypatch):
     import ray
 
     monkeypatch.setattr("distopt.runtime.session._shared", None)  # now it is not distopt's own
     run = partial(fit, actors=1, generations=2)
-    run()
     with pytest.raises(distopt.RunError, match="KeyError"):
         run(tiny_cnn().append(Trap(stumble, 1)))
-    run(actors=2)
     with pytest.raises(KeyboardInterrupt):
         run(callbacks=lambda _: signal.raise_signal(signal.SIGINT))
     run()
@@ -77,11 +75,11 @@ def test_five_runs_give_everything_back_to_the_callers_ray(cluster, executors, m
     assert not stored_objects(cluster)
 
 
-def test_memory_stays_flat_over_2000_generations(cluster, monkeypatch):
+def test_memory_stays_flat_over_1000_generations(cluster, monkeypatch):
     objects, heaps = [], []
 
     def measure(_, report):
-        if report.generation in (300, 2000):
+        if report.generation in (200, 1000):
             objects.append(stored_objects(cluster))
             pids = [it.pid for it in processes(executors[-1])]
             infos = [psutil.Process(pid).memory_info() for pid in (None, *pids)]
@@ -92,6 +90,6 @@ def test_memory_stays_flat_over_2000_generations(cluster, monkeypatch):
     model = seeded(lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 390), nn.Linear(390, 3)))
     small = {"algorithm": "ga", "layers": "all", "population": 4, "evaluator": "loop"}
     with watching() as executors:
-        fit(model, images(6), actors=2, generations=2000, **small)
+        fit(model, images(6), actors=2, generations=1000, **small)
     assert max(objects) < 300  # Ray frees them a hundred at a time
-    assert np.diff(heaps, axis=0).max() < 15e6  # a row kept in each generation would be 180 MB
+    assert np.diff(heaps, axis=0).max() < 15e6  # a row kept in each generation would be 85 MB

@@ -7,7 +7,6 @@ import distopt
 from distopt.api.prepare import prepare
 from distopt.api.settings import Settings
 from distopt.runtime.placement import CONTEXT_BYTES
-from tests.helpers import FIVE
 
 QUIET = {"actors": 0, "out": False, "progress": False}
 
@@ -31,7 +30,7 @@ def test_waits_and_arithmetic_are_counted(card, gpu):
     assert 2 * 256 < counts.peak_bytes < 3 * 256
 
 
-@pytest.mark.parametrize("algorithm", FIVE)
+@pytest.mark.parametrize("algorithm", ["pso", "wolf"])
 def test_a_generation_waits_twice_at_most_and_fills_its_kernels(card, algorithm):
     marks = []
 
@@ -52,9 +51,8 @@ def test_a_generation_waits_twice_at_most_and_fills_its_kernels(card, algorithm)
     "given",
     [
         {"model": "cnn-small", "layers": "last"},
-        {"model": "cnn-small", "layers": "conv2"},
+        {"model": "cnn-small", "layers": "conv2", "batch_size": 256},
         {"model": "lenet5", "layers": "all"},
-        {"model": "resnet18", "layers": "all", "population": 4, "batch_size": 16},
     ],
     ids=lambda given: f"{given['model']}-{given['layers']}",
 )

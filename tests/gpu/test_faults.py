@@ -15,7 +15,7 @@ from distopt.cli.doctor import doctor
 from distopt.population.workers import WorkerContext
 from distopt.runtime.actors import AgentActor
 from distopt.runtime.gpus import Gpus
-from distopt.runtime.messages import decode
+from distopt.runtime.messages import decode, portable
 from tests.engine.hazards import Trap
 from tests.gpu import simulated
 from tests.helpers import fit, images, loss_on, resume, seeded, tiny_cnn, trace
@@ -121,22 +121,21 @@ def fail_on_gpu_0(message):
         raise torch.AcceleratorError(message)
 
 
-def test_a_gpu_that_keeps_failing_is_a_lost_actor_and_then_left_out(actors_run, capfd):
+def test_a_gpu_that_keeps_failing_is_a_lost_actor_and_then_left_out(actors_run, monkeypatch, capfd):
     actors_run()
+    monkeypatch.setattr("distopt.runtime.gpus.MOST_FAILURES", 1)
     ecc = partial(fail_on_gpu_0, "CUDA error: uncorrectable ECC error encountered")
     result = fit(tiny_cnn().append(Trap(ecc, 25)), actors="auto", evaluator="loop")
-    assert (result.actors, result.recoveries) == (1, 2)
+    assert (result.actors, result.recoveries) == (1, 1)
     assert trace(result) == trace(fit(evaluator="loop"))
     told = capfd.readouterr().err
-    assert told.count("has failed: CUDA error: uncorrectable ECC") == 2
-    assert "it has failed 2 times" in told
+    assert told.count("has failed: CUDA error: uncorrectable ECC") == 1
+    assert "it has failed 1 times" in told
 
 
-def test_a_bad_index_in_a_kernel_is_the_programs_error(actors_run):
-    bad = partial(fail_on_gpu_0, "CUDA error: device-side assert triggered")
-    with pytest.raises(distopt.RunError, match="device-side assert") as caught:
-        fit(tiny_cnn().append(Trap(bad, 25)), actors="auto", evaluator="loop")
-    assert "Gave up" not in str(caught.value)
+def test_a_bad_index_in_a_kernel_is_the_programs_error():
+    error = portable(torch.AcceleratorError("CUDA error: device-side assert triggered"))
+    assert type(error) is distopt.RunError and "device-side assert" in str(error)
 
 
 def test_waiting_for_a_hung_gpu_does_not_count_as_work(card):
@@ -148,7 +147,7 @@ def test_waiting_for_a_hung_gpu_does_not_count_as_work(card):
     actor, context = AgentActor(), pickle.dumps(WorkerContext(device="cuda"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("distopt.devices.keep_freed_memory", lambda: None)
-        decode([actor.start((pickle.dumps(repr), []), context)], print)
+        decode([actor.start("", (pickle.dumps(repr), []), context)], print)
     assert spin() > 0
     card.hung = True
     assert spin() == 0

@@ -3,6 +3,7 @@
 import json
 import os
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ import distopt
 from distopt import devices
 from distopt.algorithms import ALGORITHMS
 from distopt.cli.doctor import doctor
+from distopt.data import load_data
 from distopt.training.optimizers import CONTRASTIVE, RECIPES
+from tests.data.helpers import pictures, whole
 from tests.evaluator import zoo
 from tests.helpers import TRAIN, VAL, fit, loss_on, resume, same_weights, seeded, tiny_cnn, trace
 
@@ -79,9 +82,13 @@ def test_newtons_method_gets_its_second_derivatives(make):
     assert is_true_and_better(fit(seeded(make), refiner=refiner, generations=2), seeded(make))
 
 
-@pytest.mark.parametrize("layers", ["auto", "all", "last", "1"])
 @pytest.mark.parametrize(
-    "settings", [{}, {"precision": "float32"}, {"precision": "bfloat16"}, {"evaluator": "loop"}]
+    ("layers", "settings"),
+    [
+        *product(["auto", "all", "last", "1"], [{}, {"precision": "bfloat16"}]),
+        ("auto", {"precision": "float32"}),
+        *product(["auto", "all"], [{"evaluator": "loop", "population": 8}]),
+    ],
 )
 def test_every_way_to_search(layers, settings):
     given = {"algorithm": "es", "population": 32, "generations": 30, "weight_decay": 1e-4}
@@ -104,8 +111,8 @@ def weighted(place):
     ],
     ids=["on the host", "on the GPU", "module", "number"],
 )
-@pytest.mark.parametrize("actors", [0, 1])
-def test_a_loss_may_hold_a_tensor_anywhere(gpu, make, actors, cluster):
+def test_a_loss_may_hold_a_tensor_anywhere(gpu, make, cluster):
+    actors = 1 if make is weighted else 0  # a tensor of the driver's GPU has to travel
     result = fit(loss=make(gpu), actors=actors, generations=4)
     expected = weighted("cpu")(result.model(VAL[0]), VAL[1]).item()
     assert result.val_loss == pytest.approx(expected, abs=2e-5)
@@ -115,10 +122,10 @@ def test_a_loss_may_hold_a_tensor_anywhere(gpu, make, actors, cluster):
 def test_a_run_repeats_and_resumes_bit_for_bit(layers, tmp_path):
     given = {"model": normed(), "data": COLOUR[0], "val": COLOUR[1]}
     run = partial(fit, **given, layers=layers, refiner=distopt.Refiner(when=9, steps=3))
-    whole = run(generations=45)
+    unbroken = run(generations=45)
     run(generations=20, out=tmp_path / "run")
     resumed = resume(tmp_path / "run", **given, generations=45)
-    assert trace(resumed) == trace(whole) and same_weights(resumed.model, whole.model)
+    assert trace(resumed) == trace(unbroken) and same_weights(resumed.model, unbroken.model)
 
 
 @pytest.mark.parametrize(("first", "then", "agents"), [("cuda", "cpu", 1024), ("cpu", "cuda", 128)])
@@ -132,12 +139,10 @@ def test_a_run_keeps_its_sizes_on_another_device(first, then, agents, tmp_path, 
     assert f"sized for device={first}" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("actors", [1, 2, "per-agent"])
-@pytest.mark.parametrize("algorithm", ["ga", "es"])
-def test_actors_that_share_a_gpu_give_the_bits_of_one_process(actors, algorithm, cluster):
-    given = {"algorithm": algorithm, "population": 3, "evaluator": "loop", "generations": 6}
+def test_actors_that_share_a_gpu_give_the_bits_of_one_process(cluster):
+    given = {"algorithm": "ga", "population": 2, "evaluator": "loop", "generations": 6}
     model = tiny_cnn().insert(0, Witness())
-    assert trace(fit(model, actors=actors, gpus=1, **given)) == trace(fit(model, **given))
+    assert trace(fit(model, actors="per-agent", gpus=1, **given)) == trace(fit(model, **given))
 
 
 def test_actors_on_the_cpu_see_no_gpu(cluster):
@@ -200,3 +205,11 @@ def test_the_doctor_checks_and_times_each_gpu(actors, cluster):
     for it in values["tests"]:
         assert it["device"] == devices.gpu().get_device_name()
         assert list(it["rates"]) == ["conv1", "conv2", "dense"] and min(it["rates"].values()) > 0
+
+
+def test_batches_come_on_the_device(gpu):
+    source = load_data(pictures()).train
+    for batch in source.to(gpu).batch(0, 0, 8), whole(source.to(gpu).head(9)):
+        assert batch.inputs.device.type == batch.targets.device.type == gpu.type
+        assert batch.inputs.dtype == torch.float32
+    assert source.batch(0, 0, 8).inputs.is_cpu

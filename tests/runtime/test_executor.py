@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -12,15 +13,19 @@ import psutil
 import pytest
 import torch
 
+import distopt
 from distopt.errors import InputError, RunError
 from distopt.population.workers import WorkerContext
+from distopt.runtime.actors import AgentActor
 from distopt.runtime.executor import WorkerLostError
 from distopt.runtime.heartbeats import Timeouts
 from distopt.runtime.local import LocalExecutor
+from distopt.runtime.messages import decode, encode
 from distopt.runtime.placement import ResourceRequest
 from distopt.runtime.ray_executor import RayExecutor
 from distopt.runtime.session import open_cluster
 from tests.engine.watch import processes, settles
+from tests.helpers import fit
 from tests.runtime.toys import Boss, Holder, absorb, hold_the_lock, pid
 
 
@@ -71,15 +76,34 @@ def test_ps_and_ray_name_the_actors(cluster):
     assert titles == ["ray::AgentActor", "ray::CoordinatorActor"]
 
 
-def test_only_actors_that_ended_well_serve_the_next_run(cluster):
-    with start(cluster, 1, threads=5) as first:
+def test_the_actors_that_outlive_a_fault_serve_the_next_executor(cluster):
+    with start(cluster) as first:
         first.coordinator.call(Boss.follow, 2)
-    with start(cluster, 1, threads=5) as second:
-        assert second.workers[0].process == first.workers[0].process
-        assert second.coordinator.call(Boss.follow, 3) == [7]
-        with pytest.raises(RunError):
-            second.workers[0].call(lambda _: 1 / 0)
-    assert not settles(lambda: any(psutil.pid_exists(it.pid) for it in processes(second)), False)
+        os.kill(first.workers[1].process.pid, signal.SIGSTOP)
+        stopped = first.workers[1].process
+    with start(cluster, 1) as second, local(1) as fresh:
+        assert processes(second) == [first.workers[0].process, first.coordinator.process]
+        assert second.coordinator.call(Boss.follow, 3) == fresh.coordinator.call(Boss.follow, 3)
+    assert not settles(lambda: psutil.pid_exists(stopped.pid), False)
+
+
+def test_commands_from_an_earlier_coordinator_are_dropped():
+    actor = AgentActor()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("distopt.devices.keep_freed_memory", lambda: None)
+        decode([actor.start("new", (pickle.dumps(Holder), []), pickle.dumps(WorkerContext()))], len)
+    assert actor.run("old", encode(0, [divmod], False)) == b""
+    assert decode([actor.run("new", encode(0, [pid], False))], len) == [[os.getpid()]]
+
+
+def test_trials_can_fork_after_actors_have_trained(cluster):
+    def objective(x):
+        torch.ones(1, requires_grad=True).sum().backward()
+        return x
+
+    fit(actors=1, refiner=distopt.Refiner(when=1, steps=1), generations=1)
+    quiet = {"actors": 1, "evaluations": 1, "out": False, "progress": False}
+    assert distopt.search(objective, {"x": distopt.Float(0, 1)}, **quiet).failures == 0
 
 
 def test_an_actor_that_knows_older_code_is_not_reused(cluster, tmp_path, monkeypatch):
@@ -151,7 +175,7 @@ def test_an_executor_that_cannot_start_says_why(cluster):
     with pytest.raises(InputError, match=r"cannot be sent to the actors.*lock"):
         start(cluster, cargo=threading.Lock())
     with pytest.raises(WorkerLostError):
-        start(cluster, worker=lambda *_: os._exit(1))
+        start(cluster, 1, worker=lambda *_: os._exit(1))
 
 
 def test_a_long_call_outlasts_the_silence_limit_and_a_signal(cluster, monkeypatch):
