@@ -91,7 +91,9 @@ def test_short_memory_means_fewer_actors_or_an_error():
 
 
 def test_placement_and_local_executors_do_not_import_ray():
-    modules = ", ".join(f"distopt.runtime.{m}" for m in ("placement", "session", "executor", "local"))
+    modules = ", ".join(
+        f"distopt.runtime.{m}" for m in ("placement", "session", "executor", "local")
+    )
     code = f"import sys, {modules}; sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
