@@ -81,15 +81,19 @@ class RayExecutor(Executor[W, C]):
         self._reservation, self._closed = Reservation(placements), False
         try:
             self._start(make_worker, make_coordinator)
-        except BaseException:
-            self.close()
+        except BaseException as error:
+            self.close(keep=isinstance(error, DistoptError))  # a signal does not wait for them
             raise
 
-    def close(self) -> None:
+    def close(self, keep: bool = True) -> None:
         def stop() -> None:
-            for actor in reversed(self._retire()):
-                ray.kill(actor.handle)
-            self._reservation.cancel()
+            ending = self._actors
+            try:
+                ending = self._retire() if keep else ending
+            finally:
+                for actor in reversed(ending):
+                    ray.kill(actor.handle)
+                self._reservation.cancel()
 
         if not self._closed:
             self._closed = True

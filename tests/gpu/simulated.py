@@ -14,7 +14,6 @@ from types import SimpleNamespace
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 from torch.utils.flop_counter import flop_registry
 
@@ -171,6 +170,15 @@ def _keeping_ties(to):
     return move
 
 
+def _map(function, value):
+    """Several times as fast as torch's `tree_map`."""
+    if isinstance(value, dict):
+        return {key: _map(function, part) for key, part in value.items()}
+    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+        return type(value)([_map(function, part) for part in value])
+    return function(value)
+
+
 def _is_ours(value):
     return isinstance(value, Tensor) and value.device.type == NAME
 
@@ -202,7 +210,9 @@ def _adopt(host, tensor=None):
 
 def _compute(op, *args, **kwargs):
     name = op.overloadpacket.__name__
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    leaves = []
+    _map(leaves.append, (args, kwargs))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     strays = [tensor for tensor in tensors if not _is_ours(tensor) and tensor.ndim]
     indexing = name in INDEXING and _is_ours(args[0])
     if strays and not (indexing and all(not stray.is_floating_point() for stray in strays)):
@@ -213,9 +223,7 @@ def _compute(op, *args, **kwargs):
     card.counts.syncs += bool(strays) or masked or name in WAITING
     card.counts.kernels += not name.startswith("empty")
     hosts = {id(tensor): _host(tensor) for tensor in tensors}
-    args, kwargs = tree_map(
-        lambda it: hosts[id(it)] if id(it) in hosts else _host(it), (args, kwargs)
-    )
+    args, kwargs = _map(lambda it: hosts[id(it)] if id(it) in hosts else _host(it), (args, kwargs))
     with _own_generator(op), torch._C._AutoDispatchBelowADInplaceOrView():
         # Where the caller gave a number for a tensor, it arrives here as a number again.
         result = (op.overloadpacket if name.startswith(TAKING_NUMBERS) else op)(*args, **kwargs)
@@ -231,7 +239,7 @@ def _compute(op, *args, **kwargs):
             tensor if tensor.shape == host.shape else _adopt(host, tensor)
         )  # an `out` was resized
 
-    return tree_map(back, result)
+    return _map(back, result)
 
 
 @contextmanager
@@ -266,7 +274,7 @@ def _through_the_host(op, *args):
     def move(value, device):
         return value.to(device) if isinstance(value, Tensor) else value
 
-    return tree_map(partial(move, device=NAME), op(*tree_map(partial(move, device=CPU), args)))
+    return _map(partial(move, device=NAME), op(*_map(partial(move, device=CPU), args)))
 
 
 def _halved(op, *args):
