@@ -11,13 +11,13 @@ from unittest import mock
 import numpy as np
 import ray
 import torch
-from distopt.runtime.samples import take_samples
 from sibling import Stem
 from torch import nn
 
 import distopt
 from distopt.runtime.placement import ResourceRequest
 from distopt.runtime.ray_executor import RayExecutor
+from distopt.runtime.samples import take_samples
 from distopt.runtime.session import open_cluster
 from tests.engine.watch import demanded, saving_every, settles, watching
 from tests.gpu import simulated
