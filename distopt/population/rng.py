@@ -5,6 +5,7 @@ is a hash of the move and the agent, so drawing costs one memory copy.
 """
 
 import math
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor
 NoiseKind = Literal["gaussian", "uniform", "levy"]
 
 OFFSETS = 1 << 20
+USUAL_WIDTH = 1 << 14
 LEVY_BETA = 1.5
 
 
@@ -55,17 +57,23 @@ class NoiseTable:
         table = self._tables.get(kind)
         if table is None or len(table) < OFFSETS + width:
             # A longer table starts with the shorter one, so growing changes no draw.
-            values = self._generate(kind, OFFSETS + max(width, 1 << 14))
+            generate = _remembered if width <= USUAL_WIDTH else _generate
+            values = generate(self.seed, kind, OFFSETS + max(width, USUAL_WIDTH))
             table = self._tables[kind] = torch.from_numpy(values).to(self.device, self.dtype)
         starts = torch.from_numpy(_offsets(key, ids)).to(self.device, non_blocking=True)
         return table.unfold(0, width, 1).index_select(0, starts)
 
-    def _generate(self, kind: str, count: int) -> np.ndarray:
-        rng = generator(self.seed, "table", kind)
-        if kind == "flat":
-            return rng.random(count, np.float32)
-        if kind == "gaussian":
-            return rng.standard_normal(count, np.float32)
-        divisor = generator(self.seed, "table", "divisor").standard_normal(count)
-        top = mantegna_sigma(LEVY_BETA) * rng.standard_normal(count)
-        return top / np.abs(divisor) ** (1 / LEVY_BETA)
+
+def _generate(seed: int, kind: str, count: int) -> np.ndarray:
+    rng = generator(seed, "table", kind)
+    if kind == "flat":
+        return rng.random(count, np.float32)
+    if kind == "gaussian":
+        return rng.standard_normal(count, np.float32)
+    divisor = generator(seed, "table", "divisor").standard_normal(count)
+    top = mantegna_sigma(LEVY_BETA) * rng.standard_normal(count)
+    return top / np.abs(divisor) ** (1 / LEVY_BETA)
+
+
+_remembered = lru_cache(maxsize=4)(_generate)
+"""For tables of the usual size, which would otherwise be much of a short run's time."""

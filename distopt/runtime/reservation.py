@@ -1,5 +1,6 @@
 """Asking Ray for cores and GPUs: those that the cluster has, and those that it could add."""
 
+import math
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -37,8 +38,8 @@ class Reservation:
         )
 
     def granted(self, seconds: float = GRANT_SECONDS) -> bool:
-        """Waits for that long, and somewhat longer for many actors."""
-        return bool(self._group.wait(seconds + len(self._bundles) / 100))
+        """Waits for that long, and somewhat longer for many actors. Ray counts whole seconds."""
+        return bool(self._group.wait(math.ceil(seconds + len(self._bundles) / 100)))
 
     def holder(self, placement: WorkerPlacement) -> WorkerPlacement:
         """The placement that reserves this one's GPU."""

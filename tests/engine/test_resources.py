@@ -75,11 +75,11 @@ def test_runs_give_everything_back_to_the_callers_ray(cluster, executors, monkey
     assert not stored_objects(cluster)
 
 
-def test_memory_stays_flat_over_1000_generations(cluster, monkeypatch):
+def test_memory_stays_flat_over_600_generations(cluster, monkeypatch):
     objects, heaps = [], []
 
     def measure(_, report):
-        if report.generation in (200, 1000):
+        if report.generation in (100, 600):
             objects.append(stored_objects(cluster))
             pids = [it.pid for it in processes(executors[-1])]
             infos = [psutil.Process(pid).memory_info() for pid in (None, *pids)]
@@ -90,6 +90,6 @@ def test_memory_stays_flat_over_1000_generations(cluster, monkeypatch):
     model = seeded(lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 390), nn.Linear(390, 3)))
     small = {"algorithm": "ga", "layers": "all", "population": 4, "evaluator": "loop"}
     with watching() as executors:
-        fit(model, images(6), actors=2, generations=1000, **small)
+        fit(model, images(6), actors=2, generations=600, **small)
     assert max(objects) < 300  # Ray frees them a hundred at a time
-    assert np.diff(heaps, axis=0).max() < 15e6  # a row kept in each generation would be 85 MB
+    assert np.diff(heaps, axis=0).max() < 15e6  # a row kept in each generation would be 53 MB

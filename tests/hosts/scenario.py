@@ -15,6 +15,7 @@ from sibling import Stem
 from torch import nn
 
 import distopt
+from distopt.devices import GpuInfo
 from distopt.runtime.placement import ResourceRequest
 from distopt.runtime.ray_executor import RayExecutor
 from distopt.runtime.samples import take_samples
@@ -38,7 +39,7 @@ class Head(nn.Linear):
     def forward(self, x):
         return super().forward(x.flatten(1))
 """
-LOANS = 50
+LENT_ROWS = 50
 
 
 class Pool(nn.Module):
@@ -63,7 +64,7 @@ def look_around(*_):
 
 def lend_from_host3(workers):
     """To the two actors on host2. The first three are on host1."""
-    for _ in range(LOANS):
+    for _ in range(LENT_ROWS):
         _, ref = workers.send(5, [], [], True)
         workers.collect([workers.send(i, [toys.absorb], [ref], False)[0] for i in (3, 4)])
 
@@ -92,9 +93,10 @@ def refusals(executor):
 
 
 def share_gpus():
-    """The GPUs are declared to Ray, and simulated."""
+    """The GPUs are declared to Ray, taken as checked, and simulated."""
     simulated.reach_actors()
     with open_cluster(None) as cluster:
+        cluster.gpus.cards = {it.id: [GpuInfo(free_memory=10**10)] * 2 for it in cluster.nodes()}
         allocation = cluster.place(ResourceRequest(6, population=8, gpus=5))
         with RayExecutor(cluster, allocation, toys.Holder, toys.Boss) as executor:
             placements = executor.coordinator.call(toys.Boss.each, look_around)
@@ -105,7 +107,7 @@ def share_gpus():
     return {
         "refused": refused,
         "actors": placements,
-        "received": [(b - a) / LOANS for a, b in zip(before, after, strict=True)],
+        "received": [(b - a) / LENT_ROWS for a, b in zip(before, after, strict=True)],
         "autoscaling": cluster.autoscaling,
         "still connected": ray.is_initialized(),
     }
