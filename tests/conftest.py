@@ -9,6 +9,7 @@ torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption(
         "--simulated-gpu", action="store_true", help="give every run a simulated GPU, also on Ray"
     )
@@ -21,6 +22,11 @@ def pytest_configure(config):
         simulated.install()
         simulated.reach_actors()
         os.environ["RAY_OVERRIDE_RESOURCES"] = '{"GPU": 2}'
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("needs --slow")
 
 
 def pytest_collection_modifyitems(items):

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 RUN = Path(__file__).parents[1] / "benchmarks" / "run.py"
 COMMANDS = """
 throughput --models normed --contenders loop vmap {toy}
@@ -13,6 +15,8 @@ scaling --parts agents --algorithms pso --agents 4 --seconds 0
 # One interpreter for all the commands, since importing torch takes longer than they do.
 PROGRAM = f"""
 import sys
+
+import pytest
 sys.path.insert(0, {str(RUN.parent)!r})
 import run
 for command in {COMMANDS.strip().splitlines()!r}:
@@ -20,6 +24,7 @@ for command in {COMMANDS.strip().splitlines()!r}:
 """
 
 
+@pytest.mark.slow
 def test_commands_print_and_merge_their_figures(tmp_path):
     done = subprocess.run([sys.executable, "-c", PROGRAM, tmp_path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

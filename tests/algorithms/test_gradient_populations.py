@@ -135,6 +135,7 @@ def test_a_resumed_run_equals_an_unbroken_one(kind, tmp_path):
     assert same(resumed, fit(algorithm))
 
 
+@pytest.mark.slow
 def test_any_number_of_actors_gives_the_same_bits(cluster):
     alone, dealt = (fit(Memetic(), evaluator="loop", actors=actors) for actors in (0, 2))
     assert dealt.actors == 2 and same(alone, dealt)

@@ -100,7 +100,12 @@ def test_the_count_of_evaluations_is_exact(algorithm, layers):
 
 @pytest.mark.parametrize(
     ("algorithm", "layers", "refiner"),
-    [("pso", "auto", "adam"), ("ga", "all", None), ("wolf", "auto", None), ("es", "all", "adam")],
+    [
+        pytest.param("pso", "auto", "adam", marks=pytest.mark.slow),
+        ("ga", "all", None),
+        ("wolf", "auto", None),
+        ("es", "all", "adam"),
+    ],
 )
 def test_five_agents_give_the_same_bits_on_any_actors(cluster, algorithm, layers, refiner):
     settings = {

@@ -89,6 +89,7 @@ def test_an_actor_hangs(cluster, executors, monkeypatch, capfd):
     assert_undisturbed(result)
 
 
+@pytest.mark.slow
 def test_an_actor_is_a_second_slower(cluster, executors):
     def delay():
         pid = executors[-1].workers[0].process.pid
@@ -144,6 +145,7 @@ def test_a_fault_does_not_hide_a_callbacks_error(cluster, executors):
         )
 
 
+@pytest.mark.slow
 def test_retries_are_capped(cluster, executors, monkeypatch):
     monkeypatch.setattr(supervisor, "RETRIES", 1)
     with pytest.raises(distopt.RunError, match="Gave up after 2 faults in a row"):

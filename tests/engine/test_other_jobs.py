@@ -72,6 +72,7 @@ def test_a_signal_ends_the_wait_for_actors_that_start_slowly(cluster, monkeypatc
     assert all(node.free_cpus == node.cpus for node in cluster.nodes())
 
 
+@pytest.mark.slow
 def test_runs_ask_an_autoscaler_for_what_they_lack_and_hold_none_of_it(cluster, monkeypatch):
     monkeypatch.setattr(cluster, "autoscaling", True)
     [node], seen = cluster.nodes(), []

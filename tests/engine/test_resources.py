@@ -53,6 +53,7 @@ def test_actors_on_one_machine_share_its_threads(cluster, tmp_path):
     assert threads == [max(1, node.cpus // 2)] * 2
 
 
+@pytest.mark.slow
 def test_runs_give_everything_back_to_the_callers_ray(cluster, executors, monkeypatch):
     import ray
 
@@ -75,6 +76,7 @@ def test_runs_give_everything_back_to_the_callers_ray(cluster, executors, monkey
     assert not stored_objects(cluster)
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_600_generations(cluster, monkeypatch):
     objects, heaps = [], []
 

@@ -23,6 +23,7 @@ def take(cluster, count, purpose="run"):
     return taken
 
 
+@pytest.mark.slow
 def test_a_bad_gpu_does_not_condemn_a_busy_one(actors_run, cluster):
     other_job, told = take(cluster, 1), []
     actors_run("simulated.card.fault = 'X'")
@@ -46,6 +47,7 @@ def test_a_signal_ends_a_check_that_hangs_and_frees_the_gpus(actors_run, cluster
     assert cluster.nodes()[0].free_gpus == 2 and not count_reserved("check")
 
 
+@pytest.mark.slow
 def test_a_host_that_is_lost_during_the_check_has_no_bad_gpu(actors_run, cluster, monkeypatch):
     actors_run("import os\nos._exit(1)")
     answers = iter([{cluster.driver_node}])

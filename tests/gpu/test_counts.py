@@ -7,6 +7,7 @@ import distopt
 from distopt.api.prepare import prepare
 from distopt.api.settings import Settings
 from distopt.runtime.placement import CONTEXT_BYTES
+from tests.helpers import FIVE
 
 QUIET = {"actors": 0, "out": False, "progress": False}
 
@@ -30,7 +31,10 @@ def test_waits_and_arithmetic_are_counted(card, gpu):
     assert 2 * 256 < counts.peak_bytes < 3 * 256
 
 
-@pytest.mark.parametrize("algorithm", ["pso", "wolf"])
+@pytest.mark.parametrize(
+    "algorithm",
+    ["pso", *(pytest.param(name, marks=pytest.mark.slow) for name in FIVE if name != "pso")],
+)
 def test_a_generation_waits_twice_at_most_and_fills_its_kernels(card, algorithm):
     marks = []
 
@@ -51,11 +55,13 @@ def test_a_generation_waits_twice_at_most_and_fills_its_kernels(card, algorithm)
     "given",
     [
         {"model": "cnn-small", "layers": "last"},
-        {"model": "cnn-small", "layers": "conv2", "batch_size": 256},
+        {"model": "cnn-small", "layers": "conv2"},
         {"model": "lenet5", "layers": "all"},
+        {"model": "resnet18", "layers": "all", "population": 4, "batch_size": 16},
     ],
     ids=lambda given: f"{given['model']}-{given['layers']}",
 )
+@pytest.mark.slow
 def test_the_memory_estimate_is_within_half_of_the_peak(card, given):
     given = given | {"data": "sample", "generations": 1, **QUIET}
     prepared = prepare(Settings(**given))

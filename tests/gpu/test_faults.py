@@ -109,6 +109,7 @@ def test_on_ray_broken_gpus_give_way_to_the_cpu_and_are_not_held(actors_run, clu
     assert cluster.nodes()[0].free_gpus == 2
 
 
+@pytest.mark.slow
 def test_one_broken_gpu_is_left_out(actors_run, capfd):
     actors_run("import os\nsimulated.card.fault = os.getenv('CUDA_VISIBLE_DEVICES') == '0' and 'X'")
     result = fit(actors="auto", generations=2)
@@ -121,6 +122,7 @@ def fail_on_gpu_0(message):
         raise torch.AcceleratorError(message)
 
 
+@pytest.mark.slow
 def test_a_gpu_that_keeps_failing_is_a_lost_actor_and_then_left_out(actors_run, monkeypatch, capfd):
     actors_run()
     monkeypatch.setattr("distopt.runtime.gpus.MOST_FAILURES", 1)

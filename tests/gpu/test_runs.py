@@ -182,6 +182,7 @@ def test_only_candidates_may_be_rounded_to_tf32(precision, rounded):
 
 
 @pytest.mark.parametrize("actors", [0, 1])
+@pytest.mark.slow
 def test_a_searchs_trials_seed_the_gpu(actors, cluster):
     def objective(x):
         from distopt.devices import GPU

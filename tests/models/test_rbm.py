@@ -73,6 +73,7 @@ def test_a_few_sites_estimate_the_pseudo_likelihood_whatever_the_batch():
     torch.testing.assert_close(few(v[5:9]), few(v)[5:9])
 
 
+@pytest.mark.slow
 def test_importance_sampling_is_within_a_nat_on_a_trained_machine_of_16_hidden_units():
     refiner = distopt.Refiner("pcd", steps=1500, when=1)
     rbm = distopt.fit(

@@ -208,6 +208,7 @@ def test_a_call_may_hold_the_interpreter_lock_but_not_be_stopped(cluster, monkey
             executor.coordinator.call(Boss.each, lambda *_: hold_the_lock(600))
 
 
+@pytest.mark.slow
 def test_computing_under_the_interpreter_lock_counts_as_work(cluster, monkeypatch):
     monkeypatch.setenv("DISTOPT_PATIENCE", "0.5")
     idle = [0]
@@ -223,6 +224,7 @@ def test_computing_under_the_interpreter_lock_counts_as_work(cluster, monkeypatc
     assert idle[-1] == 0
 
 
+@pytest.mark.slow
 def test_a_call_that_answers_pings_and_never_ends_is_lost(cluster, monkeypatch):
     with start(cluster, 1) as executor:
         monkeypatch.setattr(Timeouts, "overdue", lambda self, waited, idle: idle >= 1)

@@ -141,6 +141,7 @@ def test_a_listener_that_other_hosts_could_reach_ends_the_start(monkeypatch):
         check_listeners([process])
 
 
+@pytest.mark.slow
 def test_a_private_ray_keeps_to_taskset_and_goes_with_a_killed_driver():
     with driver(one_core=sys.platform == "linux") as process:
         cores, family = ready(process)
