@@ -63,7 +63,7 @@ class Prepared:
 
     def sizing_for(self, device: Kind) -> Sizing:
         """Only fused blocks grow: any other candidate costs a pass or a call of its own."""
-        task, usual = self.task, self.settings.algorithm.populations["blocks"]
+        task, usual = self.task, self.task.usual_population(self.settings.algorithm)
         if not task.fused or task.looped:
             return Sizing()
         if task.whole or not task.objective.batched or self.settings.algorithm.refiner:
@@ -82,7 +82,7 @@ class Prepared:
             layers = tuple(plan.layer for plan in task.plans)
             plans = plan_layers(layers, task.forward_cost, task.targets, it.batch_size, sizing)
             task = replace(task, plans=plans)
-            size = self.given.population or it.algorithm.populations["blocks"] * sizing.scale
+            size = self.given.population or task.usual_population(it.algorithm) * sizing.scale
             algorithm = self.given.algorithm.on("blocks", sizing.scale)
             it = it.model_copy(update={"population": size, "algorithm": algorithm})
         return replace(self, settings=it, task=task)
@@ -152,7 +152,7 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
     )
     filled: dict[str, Any] = {
         "algorithm": algorithm,
-        "population": settings.size(algorithm.populations[mode]),
+        "population": settings.size(task.usual_population(algorithm)),
         "loss": objectives.spec,
         "maximize": objectives.loss.maximize,
         "layers": layers,

@@ -6,6 +6,7 @@ All of it follows from counted arithmetic, never from a timer, so that a run rep
 import math
 from dataclasses import dataclass
 
+from distopt.algorithms import Algorithm
 from distopt.blocks.basis import BlockShape, directions
 from distopt.blocks.layers import TOUCH, Layer
 from distopt.profiles import Sizing
@@ -23,6 +24,8 @@ TARGET_COST = 240
 """And for each further target of that example."""
 FEWEST = 8
 """Examples in a batch, however many targets each has."""
+MANY_TARGETS, FEWER_AGENTS = 64, 3 / 8
+"""With so many, a batch has few examples, and more batches help more than more agents on each."""
 HEAD_SHARE = 0.4
 """Of the work. The other layers share the rest by the square root of their sizes."""
 WIDE_HEAD = 3
@@ -62,6 +65,13 @@ class NetworkTask(Task):
     """Whether the one plan is for the whole weight vector."""
     targets: int
     """Of one example."""
+
+    def usual_population(self, algorithm: Algorithm) -> int:
+        """Its default on a CPU, which its `inherit` counts on."""
+        usual = algorithm.populations["whole" if self.whole else "blocks"]
+        if self.whole or self.targets < MANY_TARGETS or algorithm.refiner:
+            return usual
+        return max(algorithm.smallest, math.ceil(usual * FEWER_AGENTS))
 
     @property
     def fixed_batch(self) -> bool:

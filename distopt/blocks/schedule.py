@@ -47,6 +47,7 @@ class NetworkSchedule(Schedule):
         self.validation_cost += self.profile.generation_cost
         self.handover = HandoverRule(task.refiner, budget, self.maximize) if task.refiner else None
         self.gradient_batch = task.gradient_batch
+        self.usual_population = task.usual_population(algorithm)
         self.state = SearchState.start(len(self.plans))
         self._notices: list[Future[str | None]] = []  # they arrive once the generation has scored
 
@@ -261,7 +262,7 @@ class BlockSchedule(NetworkSchedule):
 
     def _factor(self, pop: Population) -> float:
         inherit = self.algorithm.inherit * self.plan.inherit * self.state.update_scale
-        crowd = min(pop.size / self.algorithm.populations["blocks"] / self.sizing.scale, 1) ** 0.5
+        crowd = min(pop.size / self.usual_population / self.sizing.scale, 1) ** 0.5
         return float(inherit * crowd * self._decay(pop))
 
     def _rest(self, pop: Population) -> None:

@@ -11,6 +11,7 @@ A rule takes the arguments of its torch function, any of which may be a `Stack`.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
+from itertools import product
 from typing import Any
 
 import torch
@@ -149,12 +150,40 @@ def conv_transpose2d(
     count = _count(input, weight, bias)
     if not count or _rank(input) != 4:
         return NotImplemented
+    if not _count(weight, bias) and weight.is_cpu:  # where groups of a few channels are slow
+        if weight.shape[1] == groups == 1:
+            settings = map(_pair, (stride, padding, output_padding, dilation))
+            return Stack(_spread(input.data, weight, bias, *settings))
+        shared = channels_last(weight), bias, stride, padding, output_padding, groups, dilation
+        return _image_wise(input.data, lambda images: F.conv_transpose2d(images, *shared))
     (images, groups), filters = _grouped(input, groups, count), _each(weight, count)
     if groups == 1:  # [n * in, out, ...] as [in, n * out, ...]
         filters = filters.unflatten(0, (count, -1)).transpose(0, 1).flatten(1, 2)
     arguments = channels_last(images), channels_last(filters), _each(bias, count)
-    settings = stride, padding, output_padding, groups, dilation
-    return _unfold(F.conv_transpose2d(*arguments, *settings), count)
+    options = stride, padding, output_padding, groups, dilation
+    return _unfold(F.conv_transpose2d(*arguments, *options), count)
+
+
+def _spread(
+    data: Tensor, weight: Tensor, bias: Tensor | None, *settings: tuple[int, int]
+) -> Tensor:
+    """A transposed convolution to one channel, as one product and then a sum over the taps."""
+    (down, across), (top, left), (lower, wider), (gap_down, gap_across) = settings
+    pixels, (rows, columns) = data.permute(1, 3, 4, 0, 2), weight.shape[2:]  # [B, H, W, n, C]
+    taps = (weight.flatten(1).T @ pixels.flatten(0, 3).T).view(rows, columns, *pixels.shape[:4])
+    examples, height, width, count = pixels.shape[:4]
+    tall, wide = (height - 1) * down + 1, (width - 1) * across + 1  # what one tap reaches
+    height, width = tall + (rows - 1) * gap_down + lower, wide + (columns - 1) * gap_across + wider
+    sums = taps.new_zeros(examples, height, width, count)
+    for row, column in product(range(rows), range(columns)):
+        y, x = row * gap_down, column * gap_across
+        sums[:, y : y + tall : down, x : x + wide : across] += taps[row, column]
+    inner = sums[:, top : height - top, left : width - left]
+    return (inner if bias is None else inner + bias).permute(3, 0, 1, 2).unsqueeze(2)
+
+
+def _pair(value: Any) -> tuple[int, int]:
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])
 
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Any:
@@ -183,10 +212,7 @@ def max_pool2d(
 ) -> Any:
     """Maxima of strided views. On a CPU, torch's own pool also works out where each one was."""
     data = input.data if isinstance(input, Stack) else input
-    size, step, pad, gap = (
-        (v, v) if isinstance(v, int) else (v[0], v[-1])
-        for v in (kernel_size, stride or kernel_size, padding, dilation)
-    )
+    size, step, pad, gap = map(_pair, (kernel_size, stride or kernel_size, padding, dilation))
     plain = pad == (0, 0) and gap == (1, 1) and not ceil_mode and not return_indices
     if not (plain and data.is_cpu and max(size) <= 4):
         return NotImplemented

@@ -300,3 +300,10 @@ def test_odd_file_names_stay_on_one_row_of_the_predictions(tmp_path):
     text = predictions(distopt.predict(out, list(map(str, names)), None))
     rows = list(csv.reader(io.StringIO(text.encode().decode())))
     assert len(text.splitlines()) == 3 and rows[1][0] == f"{tmp_path}/a\\r=1+1.png"
+
+
+@pytest.mark.parametrize(("outputs", "agents"), [(63, 128), (64, 48)])
+def test_examples_with_many_targets_get_fewer_agents(outputs, agents):
+    data = seeded(lambda: (torch.randn(40, 3), torch.randn(40, outputs)))
+    given = {"val": data, "population": None, "algorithm": "es", "generations": 1}
+    assert fit(nn.Linear(3, outputs), data, **given).evaluations == agents

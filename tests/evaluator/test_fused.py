@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from distopt.blocks.basis import BlockShape, LayerBasis, spreads, whiten
 from distopt.blocks.layers import Layer, survey
 from distopt.data import Batch
+from distopt.evaluator import batched
 from distopt.evaluator.fused import FusedEvaluator, Tile, Traces, agrees, fastest_mode
 from distopt.evaluator.loop import LoopEvaluator
 from distopt.profiles import PROFILES
@@ -159,3 +160,21 @@ def test_whitened_directions_are_centred_and_uncorrelated():
     moments = features.T @ features / 512
     torch.testing.assert_close(moments, torch.diag(moments.diag()), atol=1e-3, rtol=0)
     assert moments.diag().min() > 0.3 and moments.diag().max() < 1.001
+
+
+@given(st.lists(st.integers(1, 3), min_size=6, max_size=6), st.integers(1, 2), st.booleans())
+@settings(max_examples=40, deadline=None, derandomize=True)
+def test_a_shared_transposed_convolution_equals_torchs(sizes, channels, biased):
+    kernel, stride, dilation = sizes[:2], sizes[2:4], sizes[4:]
+    images, weight, bias = seeded(
+        lambda: (
+            torch.randn(3, 2, 4, 5, 6),
+            torch.randn(4, channels, *kernel),
+            torch.randn(channels),
+        )
+    )
+    rest = weight, bias if biased else None, stride, (1, 0), [s - 1 for s in stride], 1, dilation
+    expected = torch.stack([torch.nn.functional.conv_transpose2d(it, *rest) for it in images])
+    torch.testing.assert_close(
+        batched.conv_transpose2d(batched.Stack(images), *rest).data, expected
+    )
