@@ -15,8 +15,6 @@ scaling --parts agents --algorithms pso --agents 4 --seconds 0
 # One interpreter for all the commands, since importing torch takes longer than they do.
 PROGRAM = f"""
 import sys
-
-import pytest
 sys.path.insert(0, {str(RUN.parent)!r})
 import run
 for command in {COMMANDS.strip().splitlines()!r}:
