@@ -24,6 +24,8 @@ class Profile:
     """A generation's messages and kernel launches."""
     basis_cost: float
     """The same for measuring a layer's basis, with its waits for the device."""
+    byte_cost: float
+    """Of sending one to another host."""
     candidate_cost: float
     """A batch is as large as lets one candidate cost about this much,"""
     shared_cost: float
@@ -48,6 +50,7 @@ PROFILES: dict[Kind, Profile] = {
     "cpu": Profile(
         generation_cost=4e8,
         basis_cost=0,
+        byte_cost=100,
         candidate_cost=1.5e7,
         shared_cost=5e9,
         batches=(128, 2048),
@@ -60,6 +63,7 @@ PROFILES: dict[Kind, Profile] = {
     "cuda": Profile(
         generation_cost=4e10,
         basis_cost=6e11,
+        byte_cost=2e4,
         candidate_cost=2e8,
         shared_cost=5e11,
         batches=(128, 8192),

@@ -43,6 +43,10 @@ class Report:
     median: float | None = None
     worst: float | None = None
     """Best, median and worst finite loss among the agents, on this generation's batch."""
+    islands: list[float | None] = field(default_factory=list)
+    """With several islands: the best loss of each. The three above are then their means."""
+    merge_gain: float | None = None
+    """What the merge before this generation gained, on a few fixed training examples."""
     block: str | None = None
     """The layer that was searched."""
     step: float | None = None

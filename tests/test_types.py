@@ -20,7 +20,7 @@ def calls(run: Run[NetworkProblem], pop: Population) -> None:
     problem_of(run.workers[0]).call(NetworkProblem.export)  # wrong
     pop.dispatcher.queue(0, Shard.declare, "x", 1)
     pop.dispatcher.queue(0, Shard.declare, 1, "x")  # wrong
-    _, basis = pop.dispatcher.submit(NetworkProblem.measure_basis, 0, 0)
+    _, basis = pop.dispatcher.submit(0, NetworkProblem.measure_basis, 0, 0)
     pop.dispatcher.broadcast(NetworkProblem.set_basis, 0, basis.on_worker())
     pop.dispatcher.broadcast(NetworkProblem.set_network, basis.on_worker())  # wrong
 """

@@ -7,7 +7,6 @@ from pydantic import Field
 from torch import Tensor
 
 from distopt.algorithms.base import Algorithm
-from distopt.algorithms.operators import around
 from distopt.population.handle import Population
 from distopt.population.rows import Rows
 from distopt.population.workers import Borrow
@@ -42,13 +41,13 @@ class ES(Algorithm):
     """Adam's decay for their square."""
 
     def start(self, pop: Population) -> None:
-        pop.declare("centre", "m", "v", rows=1)
+        pop.declare("centre", "m", "v", shared=True)
         pop.state["median"] = np.inf
         if pop.bounded:
             pop.scatter("centre")
 
     def explore(self, pop: Population) -> None:
-        pop.move("x", around, centre=pop.borrow("centre", 0))
+        pop.sample("x", pop.borrow("centre", 0))
         pop.explored(pop.score("x") < pop.state["median"])
 
     def intensify(self, pop: Population) -> None:

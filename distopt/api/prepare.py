@@ -18,6 +18,7 @@ from distopt.blocks.calibrate import loop_notice
 from distopt.blocks.layers import Layer, joined, survey
 from distopt.blocks.plan import LayerPlan, NetworkTask, plan_layers
 from distopt.blocks.problem import NetworkProblem
+from distopt.blocks.root import IslandSchedule, RootCoordinator
 from distopt.blocks.schedule import BlockSchedule, WholeVectorSchedule
 from distopt.data import Batch, Schema
 from distopt.data.seeding import Generators
@@ -53,13 +54,20 @@ class Prepared:
     def job(self) -> Job[NetworkProblem]:
         it, task = self.settings, self.task
         kind = WholeVectorSchedule if task.whole else BlockSchedule
-        schedule = kind(task, it.algorithm, it.budget(task.objective.maximize))
-        problem, request, exact = (
+        plan = task, it.algorithm, it.budget(task.objective.maximize)
+        request = request_for(it, task, total=self.given.population is not None)
+        root = partial(RootCoordinator, IslandSchedule(*plan)) if request.islands.most > 1 else None
+        return Job(
+            kind(*plan),
             partial(NetworkProblem, task),
-            request_for(it, task),
+            request,
+            it.seed,
             not task.fused,
+            it.address,
+            it.callbacks,
+            task.data,
+            root,
         )
-        return Job(schedule, problem, request, it.seed, exact, it.address, it.callbacks, task.data)
 
     def sizing_for(self, device: Kind) -> Sizing:
         """Only fused blocks grow: any other candidate costs a pass or a call of its own."""

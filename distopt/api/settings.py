@@ -16,7 +16,7 @@ from distopt.training.settings import Refiner
 
 DEFAULT_SECONDS = 20.0
 LIMITS = ("generations", "evaluations", "examples", "seconds", "target", "patience")
-HARDWARE = ("actors", "address", "device", "gpus", "evaluator", "precision")
+HARDWARE = ("actors", "islands", "address", "device", "gpus", "evaluator", "precision")
 
 
 class SearchSettings(Options):
@@ -135,6 +135,12 @@ class Settings(RunSettings):
     layers: str | list[str] | None = None
     """`auto` (every layer, a block at a time), `all` (the whole vector), `last`, or module names.
     By default `auto`, unless the algorithm's paper says otherwise."""
+    islands: Literal["auto"] | Annotated[int, Field(ge=1, le=1024)] = Field(
+        "auto", validate_default=True
+    )
+    """Groups of agents that search different blocks at once. `auto` is one for each actor, as far
+    as the model has use for them. A `population` that you give is their total; the default is for
+    each island."""
     refiner: Refiner | None = None
     """An optimiser's name or a `Refiner`, whose settings are `refiner.NAME`. None: no gradient."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

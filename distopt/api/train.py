@@ -56,6 +56,7 @@ class Result:
     seconds: float
     """Without start-up."""
     actors: int
+    islands: int
     recoveries: int
     """The faults that the run survived."""
     stopped_by: str
@@ -127,7 +128,10 @@ def _prepare_again(folder: RunFolder, settings: dict[str, Any]) -> tuple[Prepare
         )
     if any(limit in settings for limit in LIMITS):
         settings = dict.fromkeys(LIMITS) | settings
-    checked = Settings(**from_config(config, folder.location, settings))
+    stored = {"islands": 1} | config  # format 1 had no others
+    if config.get("population_per_island"):
+        stored["population"] = None
+    checked = Settings(**from_config(stored, folder.location, settings))
     prepared = prepare(checked, _stored_schema(folder, config))
     sizing = config.get("sizing", {})  # format 1 knew only the CPU's
     if sizing is None:
@@ -183,6 +187,7 @@ def _run(checked: Prepared, folder: RunFolder, sizing: Sizing | None) -> Result:
     ):
         task = prepared.task
         config = to_config(prepared.settings, task) | {"sizing": asdict(task.sizing)}
+        config["population_per_island"] = prepared.given.population is None
         for notice in prepared.notices:
             progress.notice(notice)
         hooks = Exporter(task, config, folder, log, progress)
@@ -221,6 +226,7 @@ def _result(task: Task, trained: Trained, driver: Driver[Any], stopped_by: str) 
         gradient_steps=report.gradient_steps,
         seconds=report.seconds,
         actors=driver.supervisor.actors,
+        islands=len(driver.sizes),
         recoveries=driver.supervisor.recoveries,
         stopped_by=stopped_by,
         val_metrics={name: value for name, value in val.items() if name != "loss"},

@@ -77,30 +77,42 @@ class LayerBasis:
     def block(
         self, layer: Layer, shape: BlockShape, seed: int, visit: int, device: torch.device
     ) -> Block:
-        """The block for a layer's `visit`: the next units in turn, along directions drawn anew."""
-        total = layer.units if self.directions is not None else layer.size
+        """The block for a layer's `visit`."""
+        return self.block_at(layer, *self.place(layer, shape, seed, visit), device)
+
+    def place(
+        self, layer: Layer, shape: BlockShape, seed: int, visit: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """That block's units, which are the next in turn, and its directions, drawn anew.
+
+        Without directions, the units are weights. With `errors`, they are drawn from those.
+        """
+        total = layer.units if self.odds is not None else layer.size
         start = min(visit % -(-total // shape.units) * shape.units, total - shape.units)
-        if (
-            self.directions is None
-            or self.offset is None
-            or self.odds is None
-            or layer.weight is None
-        ):
-            return self._stretch(layer, start, start + shape.units)
-        chosen = _draw(
-            self.odds, shape.directions, generator(seed, "directions", layer.name, visit)
-        )
+        units = np.arange(start, start + shape.units)
+        if self.odds is None:
+            return units, np.arange(1)
+        if self.errors is not None:
+            odds = FAVOUR * np.log(np.square(self.errors).sum(1) + 1e-30)
+            units = _draw(odds, shape.units, generator(seed, "errors", layer.name, visit))
+        rng = generator(seed, "directions", layer.name, visit)
+        return units, _draw(self.odds, shape.directions, rng)
+
+    def block_at(
+        self, layer: Layer, units: np.ndarray, chosen: np.ndarray, device: torch.device
+    ) -> Block:
+        """Unless they are directions of the errors, the units are consecutive."""
+        span = range(int(units[0]), int(units[-1]) + 1)
+        if self.directions is None or self.offset is None or layer.weight is None:
+            return self._stretch(layer, span.start, span.stop)
         basis, offset = (
             upload(part[chosen] * self.scale, device) for part in (self.directions, self.offset)
         )
         if self.errors is not None:
-            rng = generator(seed, "errors", layer.name, visit)
-            odds = FAVOUR * np.log(np.square(self.errors).sum(1) + 1e-30)
-            mixing = upload(self.errors[_draw(odds, shape.units, rng)].T, device)
+            mixing = upload(self.errors[units].T, device)
             return UnitBlock(layer.weight, layer.bias, range(layer.units), basis, offset, mixing)
-        units = range(start, start + shape.units)
         transposed = (layer.transposed, layer.units) if layer.transposed else None
-        return UnitBlock(layer.weight, layer.bias, units, basis, offset, transposed=transposed)
+        return UnitBlock(layer.weight, layer.bias, span, basis, offset, transposed=transposed)
 
     def _stretch(self, layer: Layer, start: int, stop: int) -> PlainBlock:
         assert self.spreads is not None

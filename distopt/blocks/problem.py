@@ -1,5 +1,6 @@
 """A network as every agent actor holds it. The schedule's commands arrive here."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import cached_property, wraps
@@ -13,21 +14,23 @@ from torch import Tensor
 from distopt.algorithms.base import Turn
 from distopt.blocks.basis import SAMPLES, LayerBasis
 from distopt.blocks.calibrate import find_mode, measure_basis
+from distopt.blocks.merge import Change
 from distopt.blocks.plan import NetworkTask
 from distopt.data import Batch, Source
-from distopt.devices import device_of, gpu_arithmetic, is_gpu
+from distopt.devices import device_of, gpu_arithmetic, is_gpu, upload
 from distopt.errors import InputError
 from distopt.evaluator.blocks import Block, Piece, PlainBlock, SwitchedBlock
 from distopt.evaluator.fused import FusedEvaluator, Traces
 from distopt.evaluator.loop import LoopEvaluator, perturbed
+from distopt.models import outputs_of
 from distopt.population.rng import subseed
 from distopt.population.workers import WorkerContext
 from distopt.profiles import Tiling, profile_of
 from distopt.report import Handover, Summaries, sign
 from distopt.training.agents import AgentTrainer
-from distopt.training.refinement import Refinement
+from distopt.training.refinement import MeanModel, Refinement
 from distopt.training.units import fit_to_units
-from distopt.training.validator import Metrics, MovingAverage, Validator
+from distopt.training.validator import Contenders, Examples, Metrics, MovingAverage, Validator
 
 Network = tuple[np.ndarray, dict[str, Tensor]]
 """The trainable weights as one vector, and the buffers that training has changed."""
@@ -35,6 +38,21 @@ Evaluator = FusedEvaluator | LoopEvaluator
 P = ParamSpec("P")
 T = TypeVar("T")
 Method = Callable[Concatenate["NetworkProblem", P], T]
+
+
+GLANCE = 16
+"""The examples on which each island measures what a merge has gained."""
+
+
+class Stint(NamedTuple):
+    """What one of several islands is dealt for a round."""
+
+    island: int
+    layer: int
+    visit: int
+    cursor: int
+    """Where its batch starts in the island's own stream of training examples."""
+    width: int
 
 
 class Trained(NamedTuple):
@@ -64,7 +82,8 @@ def _on_device(method: Method[P, T]) -> Method[P, T]:
 class NetworkProblem:
     """The base network, and the block and batch on which rows are scored as changes to it.
 
-    Every worker has the same base. The first also validates and refines. Where a method takes a
+    Every worker has the same base. The first also keeps the best model.
+    Where a method takes a
     `row` and a `factor`, it works on the base plus that multiple of the row, if there is one.
     """
 
@@ -83,16 +102,27 @@ class NetworkProblem:
         self.bases: dict[int, LayerBasis] = {}
         self.opened: tuple[int, int, float] | None = None  # `open_block`'s arguments
         self.cursor = 0
+        self._stream = self.train, task.seed  # that `cursor` is a place in
+        self._stint: Stint | None = None
+        self._islands: dict[int, tuple[Source, int]] = {}
+        self._glances: dict[int, Batch] = {}
         self._scoring: tuple[Evaluator, Batch] | None = None
         self._earlier: FusedEvaluator | None = None  # the last on this batch and layer
         self._agent_trainer: AgentTrainer | None = None
-        if self.first:
-            with torch.no_grad():
-                self.validator = Validator(task, self.train, self.tiling)
-            threads = context.host_threads if task.fused else 1
-            self.refinement = task.refiner and Refinement(
-                task.refiner, self.validator, self.train, threads
-            )
+        self._rank = context.rank
+        self._threads = context.host_threads if task.fused and not is_gpu(self.device) else 1
+        if self.first:  # so that the run's clock does not count them
+            _ = self.validator, task.refiner and self.refinement
+
+    @cached_property
+    def validator(self) -> Validator:
+        with torch.no_grad():
+            return Validator(self.task, self.train, self.tiling)
+
+    @cached_property
+    def refinement(self) -> Refinement:
+        assert self.task.refiner
+        return Refinement(self.task.refiner, self.validator, self.train, self._threads, self._rank)
 
     # On every worker.
 
@@ -109,7 +139,34 @@ class NetworkProblem:
     def seek(self, cursor: int) -> None:
         """Take up the batch that starts at this place in the stream of training examples."""
         self.cursor, self._scoring, self._earlier = cursor, None, None
-        self.replica.key = (self.task.seed, cursor)
+        self.replica.key = (self._stream[1], cursor)
+
+    def take_up(self, stint: Stint) -> None:
+        """Turn to an island's block and batch. Each island has the examples in its own order."""
+        old, self._stint = self._stint, stint
+        if stint.island not in self._islands:
+            seed = subseed(self.task.seed, "examples", stint.island)
+            self._islands[stint.island] = copy.copy(self.train), seed
+        self._stream = self._islands[stint.island]
+        if stint != old:
+            self.open_block(stint.layer, stint.visit, 0.0)
+        if not old or (old.island, old.cursor) != (stint.island, stint.cursor):
+            self.seek(stint.cursor)
+
+    @_on_device
+    def glance(self, stint: Stint) -> float:
+        """The base network's loss on a few examples, which are the island's for good."""
+        if stint.island not in self._glances:
+            seed = subseed(self.task.seed, "glance", stint.island)
+            self._glances[stint.island] = self.train.batch(seed, 0, GLANCE)
+        batch = self._glances[stint.island]
+        return float(self.task.objective(outputs_of(self.replica.module, batch), batch.targets))
+
+    def change(self, stint: Stint, row: Tensor) -> Change:
+        """A row of an island's block, in its layer's basis."""
+        plan, basis = self.task.plans[stint.layer], self.bases[stint.layer]
+        units, chosen = basis.place(plan.layer, plan.shape, self.task.seed, stint.visit)
+        return Change(stint.layer, units, chosen, row.cpu().numpy().reshape(len(units), -1))
 
     @_on_device
     def score(self, rows: Tensor) -> Tensor:
@@ -134,14 +191,18 @@ class NetworkProblem:
 
     def commit(self, row: Tensor, factor: float) -> None:
         """Move the base network."""
-        row = row.nan_to_num(0, 0, 0) * factor
-        # Unlike GPUs add up a product in other orders, and their replicas would drift apart.
-        for piece in self.block.pieces(row.double() if is_gpu(self.device) else row):
-            piece.of(self.replica.parameters).add_(piece.delta[0])
-        self.replica.settle()
-        self._scoring = None
-        if self.first and not self.task.whole:
-            self.validator.average.add(self.replica.weights())
+        self._add(self.block, row.nan_to_num(0, 0, 0) * factor)
+        self._moved()
+
+    def merge(self, change: Change) -> None:
+        """Move the base network by the islands' merged answers."""
+        at, units, chosen, values = change
+        basis, layer = self.bases[at], self.task.plans[at].layer
+        gaps = np.flatnonzero((np.diff(units) > 1) & (basis.errors is None)) + 1
+        for run, part in zip(np.split(units, gaps), np.split(values, gaps), strict=True):
+            block = basis.block_at(layer, run, chosen, self.device)
+            self._add(block, upload(part.reshape(1, -1), self.device))
+        self._moved()
 
     def set_network(self, network: Network | None) -> None:
         """Take up another base network, if there is one."""
@@ -166,7 +227,14 @@ class NetworkProblem:
             )
         return self._agent_trainer
 
-    # On the first worker, for the schedule. A pair is a reply and a value for every worker.
+    # On any worker, for the schedule. A pair is a reply and a value for other workers.
+
+    @_on_device
+    def predict_share(
+        self, contenders: Contenders, rank: int, ranks: int
+    ) -> tuple[None, list[Examples]]:
+        shares = self.validator.predict_share(contenders, rank, ranks)
+        return None, [(outputs.cpu(), targets.cpu()) for outputs, targets in shares]
 
     @_on_device
     def measure_basis(self, layer: int, visit: int) -> tuple[str | None, LayerBasis]:
@@ -175,6 +243,21 @@ class NetworkProblem:
         batch = self._calibration.batch(subseed(self.task.seed, "frames"), visit * SAMPLES, count)
         mode = known.mode if known else None
         return measure_basis(self.task, plan, self.traces, batch, mode, self.tiling)
+
+    def take_optimizer(self, state: dict[str, Any]) -> None:
+        """The first worker's, which is the one that a checkpoint has."""
+        self.refinement.trainer.forget()
+        self.refinement.trainer.restore(state)
+
+    @_on_device
+    def train_from(self, model: MeanModel, limits: dict[str, Any]) -> tuple[int, MeanModel]:
+        self.refinement.load(model)
+        return self.refinement.train(**limits), self.refinement.model()
+
+    def join(self, one: MeanModel, other: MeanModel) -> tuple[None, MeanModel]:
+        return None, one.joined(other)
+
+    # On the first worker, for the schedule.
 
     @_on_device
     def rescale(self) -> tuple[str | None, Network | None]:
@@ -186,7 +269,18 @@ class NetworkProblem:
 
     @_on_device
     def validate(self, row: Tensor | None, factor: float) -> Metrics:
-        return self.validator.validate(self._weights(row, factor))
+        """All three steps of a validation, where one worker does it all."""
+        validator = self.validator
+        contenders = validator.contenders(self._weights(row, factor))
+        return validator.judge(contenders, [validator.predict_share(contenders, 0, 1)])
+
+    @_on_device
+    def contenders(self, row: Tensor | None, factor: float) -> tuple[None, Contenders]:
+        return None, self.validator.contenders(self._weights(row, factor))
+
+    @_on_device
+    def judge(self, contenders: Contenders, *shares: list[Examples]) -> Metrics:
+        return self.validator.judge(contenders, shares)
 
     @_on_device
     def probe(self, row: Tensor | None, factor: float) -> float:
@@ -196,9 +290,32 @@ class NetworkProblem:
     def refine(
         self, row: Tensor | None, factor: float, turn: Turn, seconds: float, examples: float
     ) -> tuple[Handover, Network]:
-        assert self.refinement
-        limits = asdict(turn) | {"seconds": seconds, "examples": examples}
-        handover, weights = self.refinement.turn(self._weights(row, factor), **limits)
+        """A whole turn, on this device."""
+        self.refinement.begin(self._weights(row, factor))
+        steps = self.refinement.train(**asdict(turn), seconds=seconds, examples=examples)
+        return self.end_turn(None, steps)
+
+    @_on_device
+    def begin_turn(
+        self,
+        row: Tensor | None,
+        factor: float,
+        steps: int | None,
+        epochs: float | None,
+        examples: float,
+    ) -> tuple[int, MeanModel]:
+        """The steps of a turn that devices share, and the model that it starts from."""
+        self.refinement.begin(self._weights(row, factor))
+        return self.refinement.trainer.length(steps, epochs, examples), self.refinement.model()
+
+    def lend_optimizer(self) -> tuple[None, dict[str, Any]]:
+        return None, self.refinement.trainer.state()
+
+    @_on_device
+    def end_turn(self, model: MeanModel | None, steps: int) -> tuple[Handover, Network]:
+        if model:
+            self.refinement.load(model)
+        handover, weights = self.refinement.end(steps)
         return handover, (weights.cpu().numpy(), self.validator.buffers)
 
     @_on_device
@@ -224,7 +341,7 @@ class NetworkProblem:
     # Checkpoints. The keys are part of the stored format.
 
     def state(self) -> dict[str, Any]:
-        validator, refinement = self.validator, self.refinement
+        validator, refinement = self.validator, self.task.refiner and self.refinement
         shared = {
             "weights": self.replica.weights().cpu().numpy(),
             "buffers": self.buffers,
@@ -260,7 +377,7 @@ class NetworkProblem:
             validator.best, validator.best_metrics = first["best"], first["best_figures"]
             validator.average = MovingAverage(_to(first["average"], self.device), first["averaged"])
             validator.buffers = self.buffers
-            if self.refinement:
+            if self.task.refiner:
                 self.refinement.last = _to(first["refined"], self.device)
                 self.refinement.trainer.restore(first["trainer"])
 
@@ -268,6 +385,17 @@ class NetworkProblem:
     def _calibration(self) -> Source:
         """The examples that bases are measured on. A stream would be replayed for each layer."""
         return self.train if self.train.size else self.train.head(4 * SAMPLES)
+
+    def _add(self, block: Block, row: Tensor) -> None:
+        # Unlike GPUs add up a product in other orders, and their replicas would drift apart.
+        for piece in block.pieces(row.double() if is_gpu(self.device) else row):
+            piece.of(self.replica.parameters).add_(piece.delta[0])
+
+    def _moved(self) -> None:
+        self.replica.settle()
+        self._scoring = None
+        if self.first and not self.task.whole:
+            self.validator.average.add(self.replica.weights())
 
     def _weights(self, row: Tensor | None, factor: float) -> Tensor:
         if row is None:
@@ -290,7 +418,8 @@ class NetworkProblem:
     def _make_evaluator(self) -> tuple[Evaluator, Batch]:
         assert self.opened is not None
         task, layer, replica = self.task, self.opened[0], self.replica
-        batch = self.train.batch(task.seed, self.cursor, task.plans[layer].batch_size)
+        source, seed = self._stream
+        batch = source.batch(seed, self.cursor, task.plans[layer].batch_size)
         if self.bases[layer].mode is None:
             found = find_mode(task, self.traces, self.block, batch)[0]
             self.bases[layer] = replace(self.bases[layer], mode=found)

@@ -2,13 +2,16 @@
 
 import math
 from abc import abstractmethod
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, cast
 
 from torch import Tensor
 
 from distopt.algorithms import Algorithm
 from distopt.algorithms.base import Turn
+from distopt.blocks.averaging import Averaging
 from distopt.blocks.basis import RANK, SAMPLES
+from distopt.blocks.merge import Change
 from distopt.blocks.plan import LayerPlan, NetworkTask, next_layer
 from distopt.blocks.problem import NetworkProblem
 from distopt.blocks.state import HandoverRule, SearchState
@@ -44,15 +47,20 @@ class NetworkSchedule(Schedule):
         self.regression = task.data.schema.task == "regression"
         self.train_size = task.data.train.size or 1 << 62
         self.validation_cost = 2.5 * task.forward_cost * (task.data.val.size or 5000)
+        shared = task.data.val.size and not task.habits.stateful
+        self.validators = int(self.validation_cost / self.profile.generation_cost) if shared else 1
+        """The most workers that are worth a share of a validation."""
         self.validation_cost += self.profile.generation_cost
         self.handover = HandoverRule(task.refiner, budget, self.maximize) if task.refiner else None
-        self.gradient_batch = task.gradient_batch
+        self.gradient_batch, self.averaging = task.gradient_batch, Averaging.of(task)
         self.usual_population = task.usual_population(algorithm)
         self.state = SearchState.start(len(self.plans))
+        self.width = 1
+        """The islands."""
         self._notices: list[Future[str | None]] = []  # they arrive once the generation has scored
 
     @abstractmethod
-    def _time(self, pop: Population) -> int:
+    def _time(self) -> int:
         """How long the search has gone on, for the decay of steps."""
 
     @abstractmethod
@@ -72,10 +80,10 @@ class NetworkSchedule(Schedule):
     def before(self, pop: Population, report: Report) -> None:
         if self.state.validated is None:
             self._validate(pop, report, searched=False)
-            notice, network = pop.dispatcher.submit(NetworkProblem.rescale)
+            notice, network = pop.dispatcher.submit(0, NetworkProblem.rescale)
             pop.dispatcher.broadcast(NetworkProblem.set_network, network.on_worker())
             self._notices.append(notice)
-        pop.step = self.algorithm.step * self._decay(pop) * self.state.step_scale
+        pop.step = self._step()
         if self.state.layer is None:
             self._open_block(pop)
         else:
@@ -87,11 +95,13 @@ class NetworkSchedule(Schedule):
         report.notice = " ".join(it.value for it in self._notices if it.done and it.value) or None
         self._notices.clear()
         scored, state.evaluations = pop.evaluations - state.evaluations, pop.evaluations
-        self._spend(scored * plan.batch_size * plan.cost + self.profile.generation_cost)
+        self._spend(
+            scored * plan.batch_size * plan.cost + self.width * self.profile.generation_cost
+        )
         report.examples += scored * min(plan.batch_size, self.train_size)
         self._spend(self._count_gradients(report, pop.gradient_steps))
         at_rest = self._at_rest(pop)
-        if at_rest and pop.size > 2:
+        if at_rest and self._island_size(pop) > 2:
             # Where the loss is flat in steps, most agents tie until their steps are long enough.
             factor = 1.5 if report.best == report.median else 0.9
             state.step_scale = min(max(state.step_scale * factor, 1.0), LARGEST_STEP_SCALE)
@@ -119,9 +129,16 @@ class NetworkSchedule(Schedule):
     def restore(self, saved: dict[str, Any]) -> None:
         self.state = SearchState.restored(saved, self.plans)
 
-    def resize(self, pop: Population, answer: Borrow) -> None:
-        if self.state.layer is not None:
+    def resize(self, pop: Population, answer: Borrow | None, pending: Sequence[Any]) -> None:
+        state = self.state
+        if answer and state.layer is not None:
             self._close_block(pop, answer, 1.0)
+        if pending:
+            pop.dispatcher.broadcast(NetworkProblem.merge, Change(*pending))
+        if state.uses or self.width > 1:
+            state.layer = state.again = state.merged = None
+            state.uses = 0
+            pop.reset(0)
 
     def forget_losses(self, pop: Population) -> None:
         pop.expire()
@@ -139,11 +156,7 @@ class NetworkSchedule(Schedule):
             at = next_layer(self.plans, state.visits, state.work, self.profile.head_start)
         assert at is not None
         state.layer, plan, visit = at, self.plans[at], state.visits[at]
-        if self._basis_is_stale(at):
-            notice, basis = workers.submit(NetworkProblem.measure_basis, at, visit)
-            workers.broadcast(NetworkProblem.set_basis, at, basis.on_worker())
-            self._notices.append(notice)
-            state.measured[at] = state.work[at], state.total - state.work[at]
+        self._measure_bases(pop, at)
         state.visits[at] += 1
         workers.broadcast(NetworkProblem.open_block, at, visit, pop.step)
         pop.reset(plan.shape.width * (2 if self.switched else 1))
@@ -168,7 +181,25 @@ class NetworkSchedule(Schedule):
         self.state.cursor += self.plan.batch_size
         pop.expire()
 
-    def _basis_is_stale(self, at: int) -> bool:
+    def _measure_bases(self, pop: Population, needed: int) -> None:
+        """If it is stale. So that no island waits, the others measure those that soon will be."""
+        state, workers = self.state, pop.dispatcher
+        stale = [needed] if self._basis_is_stale(needed, 1.0) else []
+        if stale and self.width > 1 and sum(state.visits) >= self.profile.head_start:
+            others = (at for at in reversed(range(len(self.plans))) if at not in stale)
+            early = [at for at in others if self._basis_is_stale(at, 0.5)]
+            stale += early[: self.width - 1]
+        jobs = [
+            workers.submit(nth % workers.size, NetworkProblem.measure_basis, at, state.visits[at])
+            for nth, at in enumerate(stale)
+        ]
+        for at, (notice, basis) in zip(stale, jobs, strict=True):
+            workers.broadcast(NetworkProblem.set_basis, at, basis.on_worker())
+            self._notices.append(notice)
+            state.measured[at] = state.work[at], state.total - state.work[at]
+
+    def _basis_is_stale(self, at: int, share: float) -> bool:
+        """Whether this `share` of the work between two measurements has been done."""
         state, layer = self.state, self.plans[at].layer
         if (measured := state.measured[at]) is None:
             return True
@@ -179,15 +210,24 @@ class NetworkSchedule(Schedule):
         passes = 4 * self.forward_cost * (500 + SAMPLES / layer.positions)
         whitening = 24 * SAMPLES * layer.fan_in * min(layer.fan_in, RANK)
         cost = passes + whitening + self.profile.basis_cost
-        return own_since >= min(BASIS_INTERVAL * cost, own) and own_since >= own / 10
+        return own_since >= share * max(min(BASIS_INTERVAL * self.width * cost, own), own / 10)
 
-    def _decay(self, pop: Population) -> float:
-        return float((1 + self._time(pop) / self.settling) ** -self.algorithm.decay)
+    def _step(self) -> float:
+        return self.algorithm.step * self._decay() * self.state.step_scale
+
+    def _decay(self) -> float:
+        return float((1 + self._time() / self.settling) ** -self.algorithm.decay)
 
     def _spend(self, work: float) -> None:
         assert self.state.layer is not None
         self.state.work[self.state.layer] += work
         self.state.total += work
+
+    def _island_size(self, pop: Population) -> int:
+        return pop.size
+
+    def _own_turn(self, pop: Population) -> Turn | None:
+        return self.algorithm.hand_over(pop)
 
     # The network as a whole.
 
@@ -196,13 +236,24 @@ class NetworkSchedule(Schedule):
         searching = self.state.layer is not None and self.algorithm.home in pop.ledgers
         return self.algorithm.answer(pop) if searching else None
 
-    def _network(self, pop: Population, answer: Borrow | None) -> tuple[Tensor | None, float]:
-        """The `row` and the `factor` that make the present network of the base."""
+    def _network(self, pop: Population, searched: bool) -> tuple[Tensor | None, float]:
+        """The `row` and the `factor` that make the searched network of the base, or the base."""
+        answer = self._answer(pop) if searched else None
         return (answer.on_worker(), self._factor(pop)) if answer else (None, 0.0)
 
     def _validate(self, pop: Population, report: Report, searched: bool = True) -> None:
-        state, network = self.state, self._network(pop, self._answer(pop) if searched else None)
-        report.validation = pop.dispatcher.call(NetworkProblem.validate, *network)
+        state, network = self.state, self._network(pop, searched)
+        workers = pop.dispatcher
+        if (ranks := min(workers.size, self.validators)) > 1:
+            models = workers.submit(0, NetworkProblem.contenders, *network)[1]
+            shares = [
+                workers.submit(rank, NetworkProblem.predict_share, own.on_worker(), rank, ranks)[1]
+                for rank, own in workers.spread(models, range(ranks)).items()
+            ]
+            parts = (share.on_worker() for share in shares)
+            report.validation = workers.call(NetworkProblem.judge, models.on_worker(), *parts)
+        else:
+            report.validation = workers.call(NetworkProblem.validate, *network)
         loss = signed(report.validation["loss"], self.maximize)
         state.misses = 0 if loss < self.meter.best.loss else state.misses + 1
         factor = {0: 1.25, 1: 1.0}.get(state.misses, 0.6)
@@ -214,20 +265,24 @@ class NetworkSchedule(Schedule):
         """The refiner's turn, if one is due."""
 
         def probe(searched: bool) -> float:
-            network = self._network(pop, self._answer(pop) if searched else None)
+            network = self._network(pop, searched)
             return pop.dispatcher.call(NetworkProblem.probe, *network)
 
         if self.algorithm.refiner:
-            return self.algorithm.hand_over(pop)
+            return self._own_turn(pop)
         return self.handover.turn(self.state, report, at_rest, probe) if self.handover else None
 
     def _refine(self, pop: Population, report: Report, turn: Turn, budget: Budget) -> None:
-        state, workers, answer = self.state, pop.dispatcher, self._answer(pop)
+        state, workers = self.state, pop.dispatcher
         seconds = (budget.seconds or math.inf) - report.seconds
         examples = ((budget.examples or math.inf) - report.examples) / 3
-        row, factor = self._network(pop, answer)
-        reply, refined = workers.submit(NetworkProblem.refine, row, factor, turn, seconds, examples)
-        self._follow_refiner(pop, answer)
+        row, factor = self._network(pop, True)
+        limits = turn, seconds, examples
+        if self.averaging and len(ranks := self.averaging.ranks(workers, turn)) > 1:
+            reply, refined = self.averaging.turn(workers, ranks, (row, factor), *limits)
+        else:
+            reply, refined = workers.submit(0, NetworkProblem.refine, row, factor, *limits)
+        self._follow_refiner(pop, cast(Borrow | None, row))
         state.again = None
         workers.broadcast(NetworkProblem.set_network, refined.on_worker())
         pop.expire()
@@ -254,16 +309,19 @@ class BlockSchedule(NetworkSchedule):
 
     settling = 50
 
-    def _time(self, pop: Population) -> int:
+    def _time(self) -> int:
         return sum(self.state.visits)
 
     def _at_rest(self, pop: Population) -> bool:
         return pop.age >= self.algorithm.stint
 
     def _factor(self, pop: Population) -> float:
-        inherit = self.algorithm.inherit * self.plan.inherit * self.state.update_scale
-        crowd = min(pop.size / self.usual_population / self.sizing.scale, 1) ** 0.5
-        return float(inherit * crowd * self._decay(pop))
+        return self._inherit(self.plan, pop.size)
+
+    def _inherit(self, plan: LayerPlan, agents: int) -> float:
+        inherit = self.algorithm.inherit * plan.inherit * self.state.update_scale
+        crowd = min(agents / self.usual_population / self.sizing.scale, 1) ** 0.5
+        return float(inherit * crowd * self._decay())
 
     def _rest(self, pop: Population) -> None:
         self._close_block(pop, self.algorithm.answer(pop), self._factor(pop))
@@ -274,8 +332,8 @@ class WholeVectorSchedule(NetworkSchedule):
 
     settling = 200
 
-    def _time(self, pop: Population) -> int:
-        return pop.generation
+    def _time(self) -> int:
+        return self.meter.last.generation + 1
 
     def _at_rest(self, pop: Population) -> bool:
         return True

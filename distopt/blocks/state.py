@@ -54,6 +54,10 @@ class SearchState:
     """The generation of the last hand-over."""
     turn: int = 1
     """Lengthens the refiner's turns while the search gains nothing between them."""
+    uses: int = 0
+    """With several islands: the rounds that their present batches have served."""
+    merged: float | None = None
+    """The loss on their few fixed examples after the last merge."""
 
     @classmethod
     def start(cls, layers: int) -> Self:

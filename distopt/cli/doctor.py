@@ -1,6 +1,5 @@
 """`distopt doctor`: what a cluster offers, and what a run would get of it."""
 
-import math
 import socket
 from collections import Counter
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from distopt.blocks.selftest import Verdict, self_test
 from distopt.cli.text import table
 from distopt.cli.words import read_words
 from distopt.errors import InputError
+from distopt.population.islands import expected_gain
 from distopt.population.workers import WorkerContext
 from distopt.profiles import Kind
 from distopt.runtime.executor import Executor
@@ -126,7 +126,13 @@ def examine(
         placement, shortages = _place(answering, request) if request.actors else [], []
     except InputError as error:
         placement, shortages = [], [str(error)]
+    actors = sum(it["actors"] for it in placement)
+    sizes = request.islands.sizes(request.population, max(1, actors))
+    side_by_side = min(len(sizes), max(1, actors))
     return {
+        "agents": sum(sizes),
+        "islands": len(sizes),
+        "expected_gain": expected_gain(len(sizes)) * side_by_side / len(sizes),
         "versions": versions,
         "nodes": [asdict(node) | {"found": described.get(node.id)} for node in nodes],
         "request": asdict(request),
@@ -148,7 +154,7 @@ def _mismatches(node: Node, found: dict[str, Any], versions: dict[str, Any]) -> 
 def _place(nodes: list[Node], request: ResourceRequest) -> list[dict[str, Any]]:
     """For each node that gets actors: what they take of it."""
     chosen = plan(nodes, request)
-    agents = math.ceil(request.population / len(chosen.placements))
+    agents = request.fullest(len(chosen.placements))
     rows = []
     for node in nodes:
         if placements := [it for it in chosen.placements if it.node == node.id]:
@@ -204,9 +210,16 @@ def _text(values: dict[str, Any]) -> str:
     lines = [f"{values['cluster']}. The driver has {versions}.", "", table(nodes), ""]
     agent, actor, data = (show_bytes(request[f"{it}_bytes"]) for it in ("agent", "actor", "node"))
     lines.append(
-        f"The run: {values['algorithm']} with {request['population']} agents of {agent} each, "
+        f"The run: {values['algorithm']} with {values['agents']} agents of {agent} each, "
         f"{actor} an actor for the model, and {data} a node for the data."
     )
+    if values["islands"] > 1:
+        lines.append(
+            f"They form {values['islands']} islands. Expect a given loss about "
+            f"{values['expected_gain']:.2g} times as soon as with one of them on one actor."
+        )
+    if (most := request["useful_actors"]) and request["actors"] == "auto":
+        lines.append(f"It has use for up to {most} actors, each with a GPU or some cores.")
     if values["placement"]:
         rows = [["Node", "Actors", "Agents each", "Threads each", "GPUs", "Memory", "On a GPU"]]
         for it in values["placement"]:

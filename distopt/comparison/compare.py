@@ -100,6 +100,11 @@ def _prepare(label: str, settings: dict[str, Any], limit: str) -> Prepared:
         prepared = prepare(Settings(**settings))
     except InputError as error:
         raise InputError(f"{label}: {error}") from error
+    if prepared.settings.islands == "auto" and limit != "seconds":
+        raise InputError(
+            f"{label}: islands=auto follows the hardware, which a budget of {limit} leaves free. "
+            "Give a number of islands."
+        )
     if prepared.settings.refiner and limit not in ("seconds", "examples"):
         raise InputError(
             f"{label} takes gradient steps, which a budget of {limit} does not count. "

@@ -41,7 +41,8 @@ class Study(BaseModel):
             )
         for label, settings in own.items():
             entry = self.entries.setdefault(label, StudyEntry(settings=settings))
-            if change := _change(entry.settings, settings):
+            usual = {"islands": 1}  # format 1 had no others
+            if change := _change(usual | entry.settings, usual | settings):
                 raise InputError(
                     f"This folder holds {label!r} with another {change}. "
                     "Give the changed entry a new label, or choose another out."

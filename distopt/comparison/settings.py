@@ -18,7 +18,8 @@ from distopt.options import Options
 
 MAX_LABEL = 100
 PER_ENTRY = tuple(
-    "algorithm refiner population batch_size layers weight_decay evaluator precision".split()
+    "algorithm refiner population islands batch_size layers weight_decay evaluator "
+    "precision".split()
 )
 """The settings in which entries may differ."""
 _PLACEMENT = ("actors", "device", "gpus")
@@ -70,6 +71,7 @@ def split_settings(given: dict[str, Any]) -> tuple[CompareSettings, dict[str, An
             raise unknown("setting", name, known)
     shared = {name: given[name] for name in given if name in Settings.model_fields}
     own = CompareSettings(**{name: given[name] for name in given.keys() - shared.keys()})
+    shared.setdefault("islands", 1)  # so that the hardware does not change an entry's population
     limits = [name for name in LIMITS if shared.get(name) is not None]
     if len(limits) > 1:
         raise InputError(f"A comparison has one budget, not {' and '.join(limits)}.")

@@ -105,6 +105,9 @@ class FetchSource(LazySource, IndexedSource):
             return next(super().chunks(self.size)).split(count)
         return super().chunks(count)
 
+    def some_chunks(self, count: int, numbers: range) -> Iterator[Batch]:
+        return (Source if self.schema.padded else IndexedSource).some_chunks(self, count, numbers)
+
     def take(self, rows: np.ndarray, key: Key) -> Batch:
         return self._batch(lambda: replace(self.fetch(self.rows[rows], key), names=self.names), key)
 

@@ -4,6 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -104,6 +105,10 @@ class Source(ABC):
     def split(self, held: np.ndarray) -> tuple["Source", "Source"]:
         """Training examples, and those that the mask holds out of them."""
 
+    def some_chunks(self, count: int, numbers: range) -> Iterator[Batch]:
+        """Those of `chunks` that have these consecutive numbers."""
+        return islice(self.chunks(count), numbers.start, numbers.stop)
+
     def is_fixed(self, count: int) -> bool:
         """Whether every batch of `count` examples is the same."""
         return False
@@ -160,8 +165,11 @@ class IndexedSource(Source):
         return self.take(rows, (seed, start))
 
     def chunks(self, count: int) -> Iterator[Batch]:
+        return IndexedSource.some_chunks(self, count, range(self.size))
+
+    def some_chunks(self, count: int, numbers: range) -> Iterator[Batch]:
         rows = self._fair_rows(self.size)
-        for start in range(0, self.size, count):
+        for start in range(0, self.size, count)[numbers.start : numbers.stop]:
             yield self.take(rows[start : start + count], (start,))
 
     def head(self, count: int) -> Source:

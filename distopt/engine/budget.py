@@ -72,8 +72,11 @@ class Meter:
     def record(self, report: Report) -> None:
         """Make it the last, with its `seconds` and its `progress` filled in."""
         report.seconds, self.last = self.seconds(), report
+        report.progress = self.progress(report)
+
+    def progress(self, report: Report) -> float:
         spent, (then, before) = self.budget.fraction(report), self._anchor.values()
-        report.progress = then + (1 - then) * (spent - before) / (1 - before) if spent < 1 else 1.0
+        return then + (1 - then) * (spent - before) / (1 - before) if spent < 1 else 1.0
 
     def stopped_by(self) -> str | None:
         budget, best = self.budget, self.best

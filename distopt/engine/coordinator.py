@@ -3,24 +3,18 @@
 import copy
 import math
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-import numpy as np
-
+from distopt.engine.hosting import Islands
+from distopt.engine.island import ANSWER, Island
 from distopt.engine.schedule import LOST_GENERATIONS, Schedule
 from distopt.errors import RunError
-from distopt.population.handle import BudgetSpent, Ledger, Population
 from distopt.population.workers import WorkerGroup
-from distopt.report import Report, sign
+from distopt.report import Report
 
-ANSWER = "answer"
-"""The one-row slot from which a population of another size can start."""
 IDLE_GENERATIONS = 1000
-DIVERSITY_EVERY = 7
-DIVERSITY_AGENTS = 8
-_COUNTERS = "generation width age evaluations finite_evaluations record progress".split()
 
 
 @dataclass
@@ -36,18 +30,21 @@ class StepResult:
 
 
 class Coordinator:
-    """It knows losses, ranks, distances and ages. The rows stay with the workers."""
+    """Of one island. `blocks.root` has that of several."""
 
     def __init__(self, schedule: Schedule, size: int, seed: int, workers: WorkerGroup) -> None:
         self.schedule = copy.deepcopy(schedule)  # a job can be run again after a fault
         self.algorithm, self.budget = self.schedule.algorithm, schedule.budget
-        self.pop = Population(workers, size, seed, self.algorithm.noise, self.algorithm.mirror)
+        self.island = Island(self.algorithm, size, seed, schedule.maximize, workers)
+        self.pop, self.sizes = self.island.pop, [size]
         self.pop.allowance = self.budget.evaluations
         self.meter = self.schedule.meter
         self.costliest = 3 * size  # evaluations in one generation
         self.lost = self.idle = 0
+        self.islands: Islands[Any] | None = None
+        """Several, which a root leads."""
         self._warned = False
-        self._sketches: list[tuple[Report, Callable[[], np.ndarray]]] = []
+        self._pending: list[Any] = []
 
     def advance(self, seconds: float) -> StepResult:
         """Run at least one generation unless the run is over, and go on for about `seconds`."""
@@ -60,14 +57,18 @@ class Coordinator:
             if room < 2 * self.costliest and self.pop.generation and not self._warned:
                 step.save = self._warned = True
                 break
-            step.partial = not self._generation()
-            step.reports.append(self.meter.last)
+            reports, complete = self._generations(single=not seconds)
+            step.reports += reports
+            if not complete:
+                reason, step.partial = self.meter.stopped_by() or "evaluations", True
+                break
         step.stopped_by = reason
-        self.pop.dispatcher.flush()
-        for report, sketch in self._sketches:
-            report.diversity = float(np.sqrt(sketch().var(0).sum()))
-        self._sketches.clear()
+        self.island.settle()
         return step
+
+    def division(self) -> list[int]:
+        """The agents of each island."""
+        return self.sizes
 
     def last_report(self) -> Report:
         return self.meter.last
@@ -85,87 +86,87 @@ class Coordinator:
         return report
 
     def findings(self) -> dict[str, Any]:
-        started = self.algorithm.home in self.pop.ledgers
-        return self.algorithm.findings(self.pop) if started else {}
+        return self._findings()
 
     def state(self) -> dict[str, Any]:
         """All that a checkpoint needs from here. The workers are idle afterwards."""
-        pop = self.pop
-        if self.algorithm.home in pop.ledgers:
-            pop.keep(ANSWER, self.algorithm.answer(pop))
-        pop.dispatcher.flush()
-        return {
-            "size": pop.size,
-            "counters": {name: getattr(pop, name) for name in _COUNTERS},
-            "algorithm": pop.state,
-            "ledgers": {slot: asdict(ledger) for slot, ledger in pop.ledgers.items()},
+        if self.island.started:
+            self.pop.keep(ANSWER, self.algorithm.answer(self.pop))
+        self.pop.dispatcher.flush()
+        return self.island.state() | {
+            "sizes": self.sizes,
             "course": self.schedule.save(),
             **self.meter.state(),
             "strikes": (self.lost, self.idle, self.costliest),
+            **self._islands_state(),
         }
 
-    def restore(self, state: dict[str, Any]) -> list[str]:
-        """Take up a checkpoint. Returns the slots whose rows the driver is to load."""
-        pop, same = self.pop, state["size"] == self.pop.size
-        pop.reset(state["counters"]["width"])
-        for name, value in state["counters"].items():
-            setattr(pop, name, value)
-        pop.state = state["algorithm"] if same else {}
-        for slot, ledger in state["ledgers"].items():
-            if same or slot == ANSWER:
-                pop.declare(slot, rows=len(ledger["losses"]))
-                pop.ledgers[slot] = Ledger(**ledger)
+    def island_rows(self, at: int) -> dict[str, Any]:
+        """Of one of several. A single island's rows do not pass through its coordinator."""
+        assert self.islands
+        return self.islands.call({at: Island.rows})[0]
+
+    def load_island(self, at: int, rows: dict[str, Any]) -> None:
+        assert self.islands
+        self.islands.call({at: partial(Island.load, rows=rows)})
+
+    def restore(self, state: dict[str, Any]) -> tuple[list[str], bool]:
+        """Take up a checkpoint.
+
+        Returns the slots whose rows the driver is to load, and whether the islands are the same.
+        """
+        same = state.get("sizes", [state["size"]]) == self.sizes
+        self.island.restore(state, same)
         self.schedule.restore(state["course"])
         self.meter.restore(state)
         self.lost, self.idle, costliest = state["strikes"]
         self.costliest = max(self.costliest, costliest)
-        pop.dispatcher.flush()
-        return list(pop.ledgers)
+        self._pending = state.get("pending", [])
+        if same:
+            self._restore_islands(state)
+        return list(self.pop.ledgers), same
 
     def adjust(self, resized: bool, new_data: bool) -> None:
         """After `restore` and the rows: take in what has changed since the checkpoint."""
-        if resized and ANSWER in self.pop.ledgers:
-            self.schedule.resize(self.pop, self.pop.borrow(ANSWER, 0))
+        if resized:
+            answer = self.pop.borrow(ANSWER, 0) if ANSWER in self.pop.ledgers else None
+            self.schedule.resize(self.pop, answer, self._pending)
         if new_data:
             self.schedule.forget_losses(self.pop)
         self.pop.dispatcher.flush()
 
-    def _generation(self) -> bool:
-        """Returns whether the evaluations lasted to its end."""
-        pop, algorithm, began = self.pop, self.algorithm, self.pop.evaluations
-        pop.begin(pop.generation + 1)
-        last = self.meter.last
-        pop.progress = last.progress
-        report = Report(pop.generation, began, last.gradient_steps, examples=last.examples)
-        complete = True
-        try:
-            self.schedule.before(pop, report)
-            algorithm.advance(pop)
-        except BudgetSpent:
-            complete = False
-        pop.age += 1
-        self._describe(report)
-        self._watch(report, pop.evaluations - began)
-        if complete:
-            self.schedule.after(pop, report)
-        report.actor_seconds, pop.dispatcher.busy = pop.dispatcher.busy, [0.0] * pop.dispatcher.size
-        self.meter.record(report)
-        return complete
+    # What the root of several islands does otherwise.
 
-    def _describe(self, report: Report) -> None:
-        pop, home = self.pop, self.algorithm.home
-        report.evaluations, report.seconds = pop.evaluations, self.meter.seconds()
-        report.exploration, report.intensification = pop.exploration, pop.intensification
-        report.step, report.extra = pop.step, pop.extra
-        if home not in pop.ledgers:
-            return
-        losses = pop.standing(home)
-        losses = np.sort(losses[np.isfinite(losses)]) * sign(self.schedule.maximize)
-        if len(losses):
-            report.best, report.median, report.worst = losses[[0, len(losses) // 2, -1]].tolist()
-        if pop.generation % DIVERSITY_EVERY == 1 and pop.size > 1:
-            some = np.linspace(0, pop.size - 1, min(pop.size, DIVERSITY_AGENTS)).astype(int)
-            self._sketches.append((report, pop.sketch_later(home, some)))
+    def _findings(self) -> dict[str, Any]:
+        return self.island.findings()
+
+    def _islands_state(self) -> dict[str, Any]:
+        return {}
+
+    def _restore_islands(self, state: dict[str, Any]) -> None:
+        """Take up what `_islands_state` gave."""
+
+    def _generations(self, single: bool) -> tuple[list[Report], bool]:
+        """One, or unless `single` perhaps a few. Also whether the evaluations lasted."""
+        report = self._next_report()
+        set_up = partial(self.schedule.before, self.pop, report)
+        complete = self.island.generation(report, self.meter.last.progress, set_up)
+        self._end_generation(report, complete)
+        return [report], complete
+
+    # What both do.
+
+    def _next_report(self) -> Report:
+        last = self.meter.last
+        return Report(last.generation + 1, 0, last.gradient_steps, examples=last.examples)
+
+    def _end_generation(self, report: Report, complete: bool) -> None:
+        report.evaluations, report.seconds = self.pop.evaluations, self.meter.seconds()
+        self._watch(report, report.evaluations - self.meter.last.evaluations)
+        if complete:
+            self.schedule.after(self.pop, report)
+        report.actor_seconds = self.pop.dispatcher.take_busy()
+        self.meter.record(report)
 
     def _watch(self, report: Report, evaluations: int) -> None:
         self.costliest = max(self.costliest, evaluations)

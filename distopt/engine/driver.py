@@ -42,10 +42,14 @@ class Driver(Generic[ProblemT]):
     ) -> None:
         self.job, self.folder, self.log, self.progress = job, folder, log, progress
         self.signals, self.hooks = signals, hooks
-        self.supervisor = Supervisor(job.request, job.address, signals, progress.notice, job.data)
+        self.supervisor = Supervisor(
+            job.request, job.address, signals, progress.notice, job.data, progress.remark
+        )
         self.timer = snapshot.CheckpointTimer(job.request.population * job.request.agent_bytes)
         self.fingerprint = job.data.fingerprint if job.data else ""
         self.last = Report()
+        self.sizes: list[int] = []
+        """The agents of each island."""
         self.findings: dict[str, Any] = {}
         """The algorithm's, once the run is over."""
         self.furthest = self.saved = 0
@@ -73,15 +77,16 @@ class Driver(Generic[ProblemT]):
             raise
 
     def _restore(self, run: Run[ProblemT]) -> None:
-        interruptible, size = self.signals.interruptible, self.job.request.population
+        interruptible = self.signals.interruptible
         if checkpoint := latest_checkpoint(self.folder, self.progress.notice):
             own: Any = checkpoint.read("run")
             self.supervisor.recoveries = max(self.supervisor.recoveries, own["recoveries"])
-            resized = interruptible(snapshot.restore, run, size, checkpoint.names, checkpoint.read)
+            resized = interruptible(snapshot.restore, run, checkpoint.names, checkpoint.read)
             stale = interruptible(self.hooks.on_restore, run)
             stale |= own["fingerprint"] != self.fingerprint
             interruptible(lambda: run.coordinator.call(Coordinator.adjust, resized, stale))
         self.last = run.coordinator.call(Coordinator.last_report)
+        self.sizes = run.coordinator.call(Coordinator.division)
         self.hooks.on_start()
         self.log.rewind(self.last.generation)
         if not checkpoint and not self.folder.is_temporary:

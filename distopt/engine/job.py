@@ -29,6 +29,8 @@ class Job(Generic[ProblemT]):
     address: str | None = None
     callbacks: Sequence[Callable[[Report], Any]] = ()
     data: Data | None = None
+    make_root: Callable[[list[int], int, WorkerGroup], Coordinator] | None = None
+    """The coordinator of several islands, from their sizes and the seed."""
 
     @property
     def make_worker(self) -> Callable[[WorkerContext], Shard[ProblemT]]:
@@ -37,7 +39,20 @@ class Job(Generic[ProblemT]):
 
     @property
     def make_coordinator(self) -> Callable[[WorkerGroup], Coordinator]:
-        return partial(Coordinator, self.schedule, self.request.population, self.seed)
+        return partial(_make_coordinator, self.schedule, self.make_root, self.request, self.seed)
+
+
+def _make_coordinator(
+    schedule: Schedule,
+    make_root: Callable[[list[int], int, WorkerGroup], Coordinator] | None,
+    request: ResourceRequest,
+    seed: int,
+    workers: WorkerGroup,
+) -> Coordinator:
+    sizes = request.islands.sizes(request.population, workers.size)
+    if make_root and len(sizes) > 1:
+        return make_root(sizes, seed, workers)
+    return Coordinator(schedule, sizes[0], seed, workers)
 
 
 def _make_shard(

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from distopt.algorithms import Algorithm
@@ -41,8 +42,8 @@ class Schedule(ABC):
     def restore(self, saved: dict[str, Any]) -> None:  # noqa: B027
         """Take up what `save` gave."""
 
-    def resize(self, pop: Population, answer: Borrow) -> None:
-        """Keep what a population of another size had found, and start afresh from it."""
+    def resize(self, pop: Population, answer: Borrow | None, pending: Sequence[Any]) -> None:
+        """Start afresh from what other agents had found: an island's answer, or a merge."""
         raise ValueError("This search keeps the size of its population.")
 
     def forget_losses(self, pop: Population) -> None:

@@ -34,15 +34,15 @@ def parts(run: Run[Any]) -> Iterator[tuple[str, Any]]:
             for start in range(own.start, stop, most):
                 agents = np.arange(start, min(start + most, stop))
                 yield f"rows/{start}/{slot}", worker.call(Shard.dump, slot, agents)
+    for at in range(len(state["sizes"])) if state.get("within_stint") else ():
+        yield f"island/{at}", run.coordinator.call(Coordinator.island_rows, at)
 
 
-def restore(run: Run[Any], size: int, names: list[str], read: Callable[[str], Any]) -> bool:
-    """Deal the parts out to any number of workers, for a population of `size`.
-
-    Returns whether that is another size than it had.
-    """
+def restore(run: Run[Any], names: list[str], read: Callable[[str], Any]) -> bool:
+    """Deal the parts out to any number of workers. Returns whether the islands' sizes differ."""
     state, problem = read("coordinator"), read("problem")
-    slots = run.coordinator.call(Coordinator.restore, state)
+    slots, same = run.coordinator.call(Coordinator.restore, state)
+    size = sum(run.coordinator.call(Coordinator.division))
     for rank, worker in enumerate(run.workers):
         worker.call(Shard.restore_problem, {"shared": problem["shared"]} if rank else problem)
     for name in names:
@@ -54,7 +54,9 @@ def restore(run: Run[Any], size: int, names: list[str], read: Callable[[str], An
                 mine = (agents >= own.start) & (agents < own.stop)
                 if mine.any():
                     worker.call(Shard.load, slot, agents[mine], rows[mine])
-    return bool(state["size"] != size)
+        elif name.startswith("island/") and same:
+            run.coordinator.call(Coordinator.load_island, int(name.split("/")[1]), read(name))
+    return not same
 
 
 class CheckpointTimer:

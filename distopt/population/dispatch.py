@@ -1,7 +1,7 @@
 """The coordinator's queue: commands wait until a number is needed, and rows go worker to worker."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import count
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
@@ -71,22 +71,38 @@ class Dispatcher:
         self, method: Callable[Concatenate[Problem, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
         """Call the first worker's problem, and wait for the result."""
-        [(rank, command)] = self._routed(Command(method, args, kwargs), range(1))
-        future = self.queue(rank, Shard.call_problem, command)
+        future = self.ask(0, method, *args, **kwargs)
         self.flush()
         return future.value
 
+    def ask(
+        self,
+        rank: int,
+        method: Callable[Concatenate[Problem, P], R],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Future[R]:
+        """Queue a call of one worker's problem."""
+        [(_, command)] = self._routed(Command(method, args, kwargs), range(rank, rank + 1))
+        return self.queue(rank, Shard.call_problem, command)
+
     def submit(
         self,
+        rank: int,
         method: Callable[Concatenate[Problem, P], tuple[R, T]],
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> tuple[Future[R], RemoteValue[T]]:
-        """Like `call`, without waiting. The second part of the result stays with the workers."""
-        [(rank, command)] = self._routed(Command(method, args, kwargs), range(1))
+        """Like `ask`, but it starts at once, and its second result stays with the workers."""
+        [(_, command)] = self._routed(Command(method, args, kwargs), range(rank, rank + 1))
         key = next(self.keys)
         future = self.queue(rank, Shard.call_and_lend, command, key)
-        return future, RemoteValue(key, self.send(rank))
+        return future, RemoteValue(key, self.send(rank), rank)
+
+    def take_busy(self) -> list[float]:
+        """`busy`, which then starts again."""
+        busy, self.busy = self.busy, [0.0] * self.size
+        return busy
 
     def split(self, agents: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """Each worker that has some of the agents, and their places in `agents`."""
@@ -111,6 +127,21 @@ class Dispatcher:
         self._refs[rank][value.key] = value.ref
         return RemoteValue(value.key)
 
+    def spread(self, value: RemoteValue[T], ranks: Iterable[int]) -> dict[int, RemoteValue[T]]:
+        """Each worker's source of a value. Hosts pass it on in a tree, so none sends it thrice."""
+        host_of = {rank: self.group.devices[rank].host for rank in ranks}
+        hosts = list(dict.fromkeys([self.group.devices[value.rank].host, *host_of.values()]))
+        member = {host: rank for rank, host in host_of.items()}
+        copies = [value]  # of the hosts that lend it, which come first
+        for at in range(1, len(hosts) // 2):
+            rank = member[hosts[at]]
+            self.queue(rank, Shard.relay, self.attach(rank, copies[(at - 1) // 2]).key)
+            copies.append(RemoteValue(value.key, self.send(rank), rank))
+        source = {
+            host: copies[at if at < len(copies) else (at - 1) // 2] for at, host in enumerate(hosts)
+        }
+        return {rank: source[host] for rank, host in host_of.items()}
+
     def flush(self) -> None:
         """Send all that is queued, and wait for it."""
         for rank, queue in enumerate(self._queues):
@@ -131,6 +162,10 @@ class Dispatcher:
             if agents is not None and donor not in agents
         }
 
+    def mirrored(self, slot: str) -> None:
+        """Note that every worker has worked out the row of a one-row slot for itself."""
+        self._cached[slot] = dict.fromkeys(range(1, self.size), 0)
+
     def route(
         self, arguments: Mapping[Any, Any], places: Mapping[int, np.ndarray | None]
     ) -> dict[int, dict[Any, Any]]:
@@ -150,16 +185,23 @@ class Dispatcher:
                 if (request := _name(owner, wanted)) not in lent:
                     key = next(self.keys)
                     self.queue(owner, Shard.lend, key, wanted)
-                    lent[request] = RemoteValue(key, self.send(owner))
+                    lent[request] = RemoteValue(key, self.send(owner), owner)
+        takers = defaultdict(list)
+        for rank, wants in lacking.items():
+            for owner, wanted in wants.items():
+                takers[_name(owner, wanted)].append(rank)
+        sources = {request: self.spread(it, takers[request]) for request, it in lent.items()}
+        given = {name: it for name, it in arguments.items() if isinstance(it, RemoteValue)}
+        sources |= {name: self.spread(it, routed) for name, it in given.items()}
         for rank, own in routed.items():
             keys = defaultdict(list)
             for owner, wanted in lacking[rank].items():
-                imported = self.attach(rank, lent[_name(owner, wanted)])
+                imported = self.attach(rank, sources[_name(owner, wanted)][rank])
                 for slot in wanted:
                     keys[slot].append(imported.key)
             for name, value in own.items():
                 if isinstance(value, RemoteValue):
-                    own[name] = self.attach(rank, value)
+                    own[name] = self.attach(rank, sources[name][rank])
                 elif isinstance(value, Borrow):
                     own[name] = Delivery(value, tuple(keys[value.slot]))
                     if not value.each and len(value.donors) == 1 and keys[value.slot]:

@@ -11,13 +11,15 @@ from torch import Tensor
 from distopt.errors import RunError
 from distopt.population.dispatch import Dispatcher
 from distopt.population.rng import NoiseKind, generator
-from distopt.population.rows import RngKey, Rows
+from distopt.population.rows import RngKey, Rows, sample
 from distopt.population.shard import Shard
 from distopt.population.workers import Borrow, RemoteValue, WorkerGroup
 from distopt.report import Moves
 
 CHAMPION = "champion"
 """The one-row slot that holds the best row ever scored, where the objective never changes."""
+WIDE = 8192
+"""More numbers than any block has."""
 
 
 class BudgetSpent(Exception):
@@ -32,6 +34,7 @@ class Ledger:
     fresh: np.ndarray
     """Which losses are those of the present rows on the present batch."""
     scored: bool = False
+    shared: bool = False
 
 
 class Population:
@@ -64,17 +67,24 @@ class Population:
         """The champion's loss; None where the batch changes and so no record holds."""
         self.ledgers: dict[str, Ledger] = {}
         self.dispatcher = Dispatcher(workers, size)
-        self._noise, self._mirror = noise, mirror
+        self._draws = noise, mirror
+        self._samples: dict[str, tuple[RngKey, Borrow]] = {}  # slots that can be drawn again
         self.begin(0)
 
     # The verbs.
 
-    def declare(self, *slots: str, rows: int | None = None) -> None:
-        """Set slots to zero, for every agent or only for the first `rows`."""
-        count = self.size if rows is None else rows
+    def declare(self, *slots: str, rows: int | None = None, shared: bool = False) -> None:
+        """Set slots to zero, for every agent or only for the first `rows`.
+
+        A `shared` slot has one row. Where that is wide, every actor repeats its moves and so need
+        not be sent it. Those moves may read shared slots and borrows only.
+        """
+        count = 1 if shared else self.size if rows is None else rows
         for slot in slots:
-            self.ledgers[slot] = Ledger(np.full(count, np.inf), np.zeros(count, bool))
-            self.dispatcher.changed(slot)
+            self.ledgers[slot] = Ledger(
+                np.full(count, np.inf), np.zeros(count, bool), False, shared
+            )
+            self._changed(slot)
             for rank in range(self.dispatcher.size):
                 self.dispatcher.queue(rank, Shard.declare, slot, count)
 
@@ -110,14 +120,25 @@ class Population:
             each = value.donors if isinstance(value, Borrow) and value.each else value
             if isinstance(each, np.ndarray) and len(each) != len(chosen):
                 raise RunError(f"A move of {len(chosen)} agents got {len(each)} of {name!r}.")
-        key = RngKey(int(self._keys.integers(1 << 63)), self.step, self._noise, self._mirror)
+        key = self._key = RngKey(int(self._keys.integers(1 << 63)), self.step, *self._draws)
+        mirrored = self._repeats and len(chosen) and all(self.ledgers[it].shared for it in slots)
+        if mirrored:
+            self._mirror_move(slots, rule, key, arguments)
         places = dict(self.dispatcher.split(chosen))
         for rank, routed in self.dispatcher.route(arguments, places).items():
             at = places[rank]
             self.dispatcher.queue(rank, Shard.move, slots, rule, chosen[at], at, key, routed)
         for slot in slots:
             self.ledgers[slot].fresh[chosen] = False
-            self.dispatcher.changed(slot, chosen)
+            self._changed(slot, chosen)
+            if mirrored:
+                self.dispatcher.mirrored(slot)
+
+    def sample(self, slot: str, centre: Borrow) -> None:
+        """Put every agent a random step from one row. To `mix` wide samples sends no row."""
+        self.move(slot, sample, centre=centre)
+        if len(self.ledgers[slot].losses) == self.size:
+            self._samples[slot] = self._key, centre
 
     def copy(
         self,
@@ -136,7 +157,7 @@ class Population:
         if donors is None:
             for rank, at in self.dispatcher.split(chosen):
                 self.dispatcher.queue(rank, Shard.copy, source, target, chosen[at])
-            self.dispatcher.changed(target, chosen)
+            self._changed(target, chosen)
         else:
             self.move(target, _take, chosen, donor=self.borrow(source, donors))
         new.losses[chosen], new.fresh[chosen] = losses, fresh
@@ -157,6 +178,15 @@ class Population:
         column = np.broadcast_to(np.asarray(weights, float), count)
         if into not in self.ledgers:
             self.declare(into, rows=1)
+        self.ledgers[into].fresh[0] = False
+        if self._repeats and slot in self._samples:
+            key, centre = self._samples[slot]
+            everyone = dict.fromkeys(range(dispatcher.size))
+            for rank, routed in dispatcher.route({"centre": centre}, everyone).items():
+                dispatcher.queue(rank, Shard.mix_samples, into, column, key, routed["centre"])
+            self._changed(into)
+            dispatcher.mirrored(into)
+            return self.borrow(into, 0)
         owned = dict(dispatcher.split(np.arange(count)))
         keys = []
         for rank in list(owned)[1:]:
@@ -164,8 +194,7 @@ class Population:
             dispatcher.queue(rank, Shard.lend_sums, keys[-1], slot, column[owned[rank]])
             dispatcher.attach(0, RemoteValue(keys[-1], dispatcher.send(rank)))
         dispatcher.queue(0, Shard.mix, into, slot, column[owned[0]], count, keys)
-        self.ledgers[into].fresh[0] = False
-        dispatcher.changed(into)
+        self._changed(into)
         return self.borrow(into, 0)
 
     def score(self, slot: str, agents: ArrayLike | None = None, also: str = "") -> np.ndarray:
@@ -242,7 +271,7 @@ class Population:
 
     def reset(self, width: int) -> None:
         """Drop every slot, and take rows of a new width."""
-        self.width, self.age, self.ledgers = width, 0, {}
+        self.width, self.age, self.ledgers, self._samples = width, 0, {}, {}
         for rank, agents in enumerate(self.dispatcher.agents):
             self.dispatcher.queue(rank, Shard.reset, agents, width)
 
@@ -277,6 +306,24 @@ class Population:
             return np.nan_to_num(points[np.argsort(np.concatenate(list(places.values())))]) * scale
 
         return read
+
+    @property
+    def _repeats(self) -> bool:
+        """Whether to work a row out on every actor costs less than to send it."""
+        return self.dispatcher.size > 1 and self.width > WIDE and not self.bounded
+
+    def _mirror_move(
+        self, slots: Sequence[str], rule: Callable[..., Any], key: RngKey, arguments: dict[str, Any]
+    ) -> None:
+        own = {(name,): self.borrow(name, 0) for name, it in self.ledgers.items() if it.shared}
+        others = dict.fromkeys(range(1, self.dispatcher.size))
+        for rank, routed in self.dispatcher.route(arguments | own, others).items():
+            self.dispatcher.queue(rank, Shard.mirror_move, tuple(slots), rule, key, routed)
+
+    def _changed(self, slot: str, agents: np.ndarray | None = None) -> None:
+        self.dispatcher.changed(slot, agents)
+        samples = self._samples.items()
+        self._samples = {name: it for name, it in samples if slot not in (name, it[1].slot)}
 
     def _evaluate(self, stale: dict[str, np.ndarray]) -> None:
         parts: dict[int, list[tuple[str, np.ndarray]]] = {}

@@ -82,3 +82,8 @@ class Rows:
     def _draw(self, kind: str, ids: np.ndarray) -> Tensor:
         self._draws += 1
         return self._table.draw(kind, self._key.seed + self._draws, ids, self.width)
+
+
+def sample(rows: Rows, centre: Tensor) -> Tensor:
+    """The move of `Population.sample`."""
+    return centre + rows.noise()

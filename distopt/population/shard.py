@@ -1,5 +1,6 @@
 """One worker's part of the population: its agents' rows, moved and scored where they live."""
 
+import copy
 import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -13,7 +14,7 @@ from distopt.devices import download, upload
 from distopt.errors import RunError
 from distopt.population import sums
 from distopt.population.rng import NoiseTable
-from distopt.population.rows import RngKey, Rows
+from distopt.population.rows import RngKey, Rows, sample
 from distopt.population.workers import Cached, Command, Delivery, Exports, RemoteValue
 from distopt.profiles import profile_of
 
@@ -65,6 +66,14 @@ class Shard(Generic[ProblemT]):
         self.cached: dict[str, Tensor] = {}
         self.imports: Exports = {}
         self.exports: dict[int, Any] = {}
+        self.islands: dict[int, Any] = {}
+        """Those that live in this actor, each with a `sibling` for its rows."""
+
+    def sibling(self) -> "Shard[ProblemT]":
+        """An empty shard on the same problem and random numbers."""
+        other = copy.copy(self)
+        other.slots, other.cached, other.islands = {}, {}, {}
+        return other
 
     def run(
         self, commands: Sequence[Command], imports: Exports
@@ -162,12 +171,40 @@ class Shard(Generic[ProblemT]):
             slot: (agents, self.dump(slot, agents)) for slot, agents in wanted.items()
         }
 
+    def relay(self, key: int) -> None:
+        self.exports[key] = self.imports[key]
+
+    def mirror_move(
+        self, slots: tuple[str, ...], rule: Callable[..., Any], key: RngKey, given: dict[Any, Any]
+    ) -> None:
+        """A move of shared slots, on this worker's copies. `given` has those under `(slot,)`."""
+        found = {name: self._source(value, ())(slice(None)) for name, value in given.items()}
+        own = {name[0]: found.pop(name) for name in given if isinstance(name, tuple)}
+        rows = Rows(own.__getitem__, self.noise, key, np.arange(1), self.width, self._trainer)
+        moved = rule(rows, **found)
+        for slot, new in zip(slots, moved if len(slots) > 1 else [moved], strict=True):
+            self.cached[slot] = self._empty(1).copy_(new)
+
+    def mix_samples(self, into: str, weights: np.ndarray, key: RngKey, centre: Any) -> None:
+        """The weighted sum of all agents' samples, drawn again here, with the bits of `mix`."""
+        row, column = self._whole(centre), self._tensor(weights[:, None])
+
+        def draw(agents: slice) -> Tensor:
+            places = np.arange(agents.start, agents.stop)
+            return sample(Rows(self._slot, self.noise, key, places, self.width, self._trainer), row)
+
+        total = sums.join(self._sums(draw, column, range(len(weights))), len(weights))
+        if self.agents.start == 0:
+            self.slots[into][0] = total
+        else:
+            self.cached[into] = total[None]
+
     def lend_sums(self, key: int, slot: str, weights: np.ndarray) -> None:
-        parts = self._sums(slot, weights)
+        parts = self._own_sums(slot, weights)
         self.exports[key] = dict(zip(parts, download(list(parts.values())), strict=True))
 
     def mix(self, into: str, slot: str, weights: np.ndarray, count: int, keys: list[int]) -> None:
-        parts = self._sums(slot, weights)
+        parts = self._own_sums(slot, weights)
         for key in keys:
             parts |= {span: self._tensor(row) for span, row in self.imports[key].items()}
         self.slots[into][0] = sums.join(parts, count)
@@ -249,15 +286,20 @@ class Shard(Generic[ProblemT]):
             rows[self._places(theirs)] = picked.to(rows.device, non_blocking=True)
         return rows
 
-    def _sums(self, slot: str, weights: np.ndarray) -> dict[sums.Span, Tensor]:
+    def _own_sums(self, slot: str, weights: np.ndarray) -> dict[sums.Span, Tensor]:
         rows, first = self._slot(slot), self.agents.start
-        column = self._tensor(weights[:, None])
+        agents = range(first, first + len(rows))
+        return self._sums(rows.__getitem__, self._tensor(weights[:, None]), agents)
+
+    def _sums(
+        self, rows: Callable[[slice], Tensor], weights: Tensor, agents: range
+    ) -> dict[sums.Span, Tensor]:
+        """`rows` and `weights` count from the first of `agents`."""
         tile = max(1, self.tile // self.width)
-        parts = {}
-        for start, size in sums.subtrees(range(first, first + len(rows))):
-            span = slice(start - first, start - first + size)
-            parts[start, size] = sums.subtree_sum(rows[span], column[span], tile)
-        return parts
+        return {
+            (start, size): sums.subtree_sum(rows, weights, start - agents.start, size, tile)
+            for start, size in sums.subtrees(agents)
+        }
 
     def _slot(self, slot: str) -> Tensor:
         if slot not in self.slots:

@@ -4,7 +4,7 @@ Agents are the leaves of one fixed binary tree. An actor adds up the subtrees th
 within its agents, and one actor joins those.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from torch import Tensor
 
@@ -22,13 +22,15 @@ def subtrees(agents: range) -> Iterator[Span]:
         start += size
 
 
-def subtree_sum(rows: Tensor, weights: Tensor, tile: int) -> Tensor:
+def subtree_sum(
+    rows: Callable[[slice], Tensor], weights: Tensor, start: int, size: int, tile: int
+) -> Tensor:
     """The sum of `weights * rows` over a subtree, touching `tile` rows at a time."""
-    if len(rows) > tile:
-        half = len(rows) // 2
-        left = subtree_sum(rows[:half], weights[:half], tile)
-        return left + subtree_sum(rows[half:], weights[half:], tile)
-    terms = (rows * weights).masked_fill_(weights == 0, 0)  # an unused row may hold NaN
+    if size > tile:
+        left = subtree_sum(rows, weights, start, size // 2, tile)
+        return left + subtree_sum(rows, weights, start + size // 2, size // 2, tile)
+    own = weights[start : start + size]
+    terms = (rows(slice(start, start + size)) * own).masked_fill_(own == 0, 0)  # it may hold NaN
     while len(terms) > 1:
         terms = terms[0::2] + terms[1::2]
     return terms[0]

@@ -34,6 +34,11 @@ class WorkerContext:
     """The threads of all the group's workers on this host together."""
 
 
+class Device(NamedTuple):
+    host: str = ""
+    gpu: int | None = None
+
+
 class Worker(Protocol):
     """What lives in an agent actor."""
 
@@ -45,6 +50,8 @@ class WorkerGroup(Protocol):
     """The workers of one run. Each carries out its commands in the order they were sent."""
 
     size: int
+    devices: Sequence[Device]
+    """By rank."""
 
     def send(
         self, rank: int, commands: Sequence[Command], refs: Sequence[Any], lends: bool
@@ -65,6 +72,7 @@ class LocalWorkerGroup:
     def __init__(self, workers: Sequence[Worker]) -> None:
         self.workers = workers
         self.size = len(workers)
+        self.devices: Sequence[Device] = [Device()] * self.size
 
     def send(
         self, rank: int, commands: Sequence[Command], refs: Sequence[Any], lends: bool
@@ -74,6 +82,22 @@ class LocalWorkerGroup:
 
     def collect(self, tickets: Sequence[Any]) -> list[Any]:
         return list(tickets)
+
+
+class Subgroup:
+    """Some of a group's workers. Threads may use subgroups that have none in common."""
+
+    def __init__(self, group: WorkerGroup, ranks: range) -> None:
+        self._group, self._ranks, self.size = group, ranks, len(ranks)
+        self.devices = group.devices[ranks.start : ranks.stop]
+
+    def send(
+        self, rank: int, commands: Sequence[Command], refs: Sequence[Any], lends: bool
+    ) -> tuple[Any, Any]:
+        return self._group.send(self._ranks[rank], commands, refs, lends)
+
+    def collect(self, tickets: Sequence[Any]) -> list[Any]:
+        return self._group.collect(tickets)
 
 
 def deal(agents: int, workers: int) -> list[range]:
@@ -102,6 +126,8 @@ class RemoteValue(Generic[T]):
 
     key: int
     ref: Any = None
+    rank: int = 0
+    """Of the worker that lends it."""
 
     def on_worker(self) -> T:
         """Itself, under the type that it has when a command's method receives it."""

@@ -40,12 +40,18 @@ _LAYOUT = {
         "Loss before and after the refiner": ("Multiline", ["^refiner/(before|after)"]),
         "Gain of each hand-over": ("Multiline", ["^refiner/gain"]),
     },
+    "Islands": {
+        "Best loss of each island": ("Multiline", ["^islands/loss/"]),
+        "Gain of a merge": ("Multiline", ["^islands/merge_gain"]),
+    },
     "Speed": {
         "Candidates a second": ("Multiline", ["^speed/candidates_per_second"]),
         "Seconds a generation, by actor": ("Multiline", ["^speed/actor_seconds/"]),
+        "Share of the time that each actor is busy": ("Multiline", ["^speed/busy/"]),
     },
 }
 _NAMED_ACTORS = 4
+_NAMED_DEVICES = 64
 _MOST_PICTURES = 64
 _PICTURE_PIXELS = 48
 
@@ -99,7 +105,9 @@ class Board:
     def plot(self, reports: list[Report], previous: Report) -> None:
         """One point for the reports that have come since the `previous` point."""
         last = reports[-1]
-        point = _latest(reports) | _moves(reports) | _actor_seconds(reports)
+        point = _latest(reports) | _moves(reports) | _islands(reports)
+        means = _actor_seconds(reports)
+        point |= _by_actor("speed/actor_seconds", means, _NAMED_ACTORS, "fastest", "slowest")
         point |= {f"validation/{name}": value for name, value in last.validation.items()}
         if turn := last.handover:
             point |= {f"refiner/{name}": value for name, value in vars(turn).items()}
@@ -107,6 +115,8 @@ class Board:
         if (seconds := last.seconds - previous.seconds) > 0:
             scored = last.evaluations - previous.evaluations
             point["speed/candidates_per_second"] = scored / seconds
+            busy = [min(1.0, it * len(reports) / seconds) for it in means]
+            point |= _by_actor("speed/busy", busy, _NAMED_DEVICES, "least", "most")
         self.scalars(last.generation, point)
 
     def summaries(self, generation: int, summaries: Summaries) -> None:
@@ -198,14 +208,27 @@ def _moves(reports: list[Report]) -> dict[str, float]:
     return point
 
 
-def _actor_seconds(reports: list[Report]) -> dict[str, float]:
+def _islands(reports: list[Report]) -> dict[str, float]:
+    losses = enumerate(reports[-1].islands)
+    point = {f"islands/loss/{at}": loss for at, loss in losses if loss is not None}
+    if gains := [each.merge_gain for each in reports if each.merge_gain is not None]:
+        point["islands/merge_gain"] = sum(gains) / len(gains)
+    return point
+
+
+def _actor_seconds(reports: list[Report]) -> list[float]:
+    """Each actor's, as a mean over the generations."""
     count = len(reports[-1].actor_seconds)
     rows = [each.actor_seconds for each in reports if len(each.actor_seconds) == count]
-    means = [sum(column) / len(rows) for column in zip(*rows, strict=True)]
-    named = {str(index): mean for index, mean in enumerate(means)}
-    if count > _NAMED_ACTORS:
-        named = {"fastest": min(means), "median": statistics.median(means), "slowest": max(means)}
-    return {f"speed/actor_seconds/{name}": mean for name, mean in named.items()}
+    return [sum(column) / len(rows) for column in zip(*rows, strict=True)]
+
+
+def _by_actor(tag: str, values: list[float], most: int, low: str, high: str) -> dict[str, float]:
+    """A curve for each of at most `most` actors, and for more, three."""
+    named = {str(index): value for index, value in enumerate(values)}
+    if len(values) > most:
+        named = {low: min(values), "median": statistics.median(values), high: max(values)}
+    return {f"{tag}/{name}": value for name, value in named.items()}
 
 
 def _grouped(name: str) -> str:

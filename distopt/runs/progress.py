@@ -57,6 +57,11 @@ class Progress:
         if not self._shown or report.seconds - self._shown[-1].seconds >= pause:
             self._show(report)
 
+    def remark(self, text: str) -> None:
+        """A notice that only those get who are shown the progress."""
+        if self._enabled:
+            self.notice(text)
+
     def notice(self, text: str) -> None:
         """Prints a line, above the bar if there is one."""
         text = "\n".join(map(printable, text.expandtabs().split("\n")))

@@ -66,6 +66,7 @@ class Actor:
         self._importer = SourceImporter()
         sys.meta_path.insert(0, self._importer)
         self._object: Any = None
+        self._coordinator: Any = None
         self._run_id: str | None = None
         self._gpu_event: Any = None
         self._cpu_seconds = 0.0
@@ -123,7 +124,7 @@ class Actor:
     @ray.method
     def clear(self) -> None:
         """Drop the object, to wait for another run."""
-        self._object, self._run_id = None, None
+        self._object = self._coordinator = self._run_id = None
         gc.collect()
 
     def _carry_out(self, command: Any) -> Any:
@@ -162,6 +163,24 @@ class AgentActor(Actor):
         self._failure: bytes | None = None
         return answer(work)
 
+    @ray.method
+    def start_coordinator(self, factory: Packed) -> bytes:
+        """A run's only agent actor has its coordinator too, which then sends no messages."""
+        from distopt.population.workers import LocalWorkerGroup
+        from distopt.runtime.messages import answer
+
+        def work() -> None:
+            make = pickle.loads(factory[0], buffers=factory[1])
+            self._coordinator = self._object and make(LocalWorkerGroup([self._object]))
+
+        return answer(work)
+
+    @ray.method
+    def call_coordinator(self, message: bytes) -> bytes:
+        from distopt.runtime.messages import answer
+
+        return answer(lambda: pickle.loads(message)(self._coordinator))
+
     def run(self, run_id: str, message: bytes, *imports: Any) -> bytes:
         """Carry out a batch of commands from the coordinator."""
         return self._run_batch(run_id, message, imports)[0]
@@ -197,13 +216,20 @@ class CoordinatorActor(Actor):
 
     @ray.method
     def start(
-        self, run_id: str, factory: Packed, agents: list[ActorProxy[AgentActor]], spread: bool
+        self,
+        run_id: str,
+        factory: Packed,
+        agents: list[ActorProxy[AgentActor]],
+        places: list[tuple[str, int | None]],
+        spread: bool,
     ) -> bytes:
         """Make the coordinator, from its `WorkerGroup`. That is `spread` if it spans hosts."""
+        from distopt.population.workers import Device
         from distopt.runtime import messages
 
         def work() -> None:
-            self._workers: RayWorkerGroup = messages.RayWorkerGroup(run_id, agents, spread)
+            devices = [Device(*place) for place in places]
+            self._workers: RayWorkerGroup = messages.RayWorkerGroup(run_id, agents, devices, spread)
             self._object = pickle.loads(factory[0], buffers=factory[1])(self._workers)
 
         return messages.answer(work)

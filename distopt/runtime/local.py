@@ -76,7 +76,7 @@ def check_memory(request: ResourceRequest, device: Kind) -> None:
     if need > free:
         or_blocks = ", or layers=auto" if request.actor_bytes else ""  # a function has no layers
         raise InputError(
-            f"Not enough memory: {request.population} agents need {show_bytes(need)}, and "
+            f"Not enough memory: {request.agents(1)} agents need {show_bytes(need)}, and "
             f"{show_bytes(free)} are free. Use a smaller population{or_blocks}."
         )
 

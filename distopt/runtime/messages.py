@@ -11,7 +11,7 @@ from ray import cloudpickle
 from ray.exceptions import RayError, RayTaskError
 
 from distopt.errors import DistoptError, RunError
-from distopt.population.workers import Command, Exports
+from distopt.population.workers import Command, Device, Exports
 from distopt.runtime import output
 from distopt.runtime.executor import GpuLostError, WorkerLostError, explain
 from distopt.runtime.output import Output
@@ -23,8 +23,10 @@ INLINE_BYTES = 2048
 class RayWorkerGroup:
     """The coordinator's side of the `AgentActor`s. The driver keeps the deadlines."""
 
-    def __init__(self, run_id: str, actors: Sequence[Any], spread: bool) -> None:
-        self._run_id = run_id
+    def __init__(
+        self, run_id: str, actors: Sequence[Any], devices: Sequence[Device], spread: bool
+    ) -> None:
+        self._run_id, self.devices = run_id, devices
         self.size, self._actors, self._spread = len(actors), actors, spread
         self._sent = [0] * self.size
         self._latest: dict[int, Any] = {}

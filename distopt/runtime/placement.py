@@ -4,10 +4,11 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from distopt.errors import InputError
+from distopt.population.islands import IslandPlan
 from distopt.population.workers import WorkerContext
 
 PROCESS_BYTES = 330_000_000
@@ -60,14 +61,25 @@ class ResourceRequest:
     """On a GPU: the activations of one candidate."""
     tile_bytes: int = 0
     """And the most that a tile of them takes. It shrinks if it must."""
+    islands: IslandPlan = field(default_factory=IslandPlan)
+    useful_actors: int | None = None
+    """The most that `actors="auto"` starts."""
 
     def __post_init__(self) -> None:
         if self.device == "cuda" and self.gpus == 0:
             raise InputError('device="cuda" needs a GPU, and gpus=0 allows none.')
 
+    def agents(self, actors: int) -> int:
+        """All the agents of a run on this many actors."""
+        return sum(self.islands.sizes(self.population, actors))
+
+    def fullest(self, actors: int) -> int:
+        """The most agents that one of them has."""
+        return self.islands.fullest(self.population, actors)
+
     def device_bytes(self, actors: int) -> int:
         """What the fullest of this many actors keeps on its device: the model and its agents."""
-        return self.actor_bytes + math.ceil(self.population / actors) * self.agent_bytes
+        return self.actor_bytes + self.fullest(actors) * self.agent_bytes
 
     def gpu_bytes(self, actors: int) -> tuple[int, int]:
         """The least of a GPU that one of this many actors needs, and what it takes given room.
@@ -75,14 +87,17 @@ class ResourceRequest:
         That includes its own copy of the data, which otherwise stays on the host.
         """
         least = CONTEXT_BYTES + self.device_bytes(actors)
-        agents = math.ceil(self.population / actors)
+        agents = min(self.fullest(actors), self.population)  # one island's are scored at a time
         return least, least + self.node_bytes + min(agents * self.candidate_bytes, self.tile_bytes)
 
     def most_actors(self, devices: int) -> int:
         """How many actors to start on this many cores or GPUs, if memory allows."""
         if self.actors == "per-agent":
-            return self.population
-        return min(self.population, devices if self.actors == "auto" else self.actors)
+            return self.agents(1)
+        wanted = (
+            min(devices, self.useful_actors or devices) if self.actors == "auto" else self.actors
+        )
+        return min(self.agents(wanted), wanted)
 
 
 @dataclass(frozen=True)
@@ -111,6 +126,20 @@ class Allocation:
         """The cores and GPUs that it reserves on a node."""
         own = [it for it in self.placements if it.node == node]
         return sum(it.cpus for it in own), len({it.gpu for it in own} - {None})
+
+
+def describe(allocation: Allocation, request: ResourceRequest) -> str:
+    """What a run takes of the cluster, and why if that is not all."""
+    actors, nodes = len(allocation.placements), allocation.nodes
+    sizes = request.islands.sizes(request.population, actors)
+    cores, gpus = map(sum, zip(*(allocation.taken(node.id) for node in nodes), strict=True))
+    taken, kind = (gpus, "GPUs") if gpus else (round(cores), "cores")
+    free = sum(int(node.free_gpus if gpus else node.free_cpus) for node in nodes)
+    agents = f"{sum(sizes)} agent{'s' * (sum(sizes) > 1)}"
+    agents += f" in {len(sizes)} islands" if len(sizes) > 1 else ""
+    text = f"{agents} on {actors} actor{'s' * (actors > 1)}, with {taken} of {free} free {kind}."
+    unlimited = request.actors == "auto" and not (gpus and gpus == request.gpus)
+    return text + " The run has no use for more." * (unlimited and taken < free)
 
 
 def wants_gpus(nodes: Sequence[Node], request: ResourceRequest) -> bool:
@@ -149,7 +178,7 @@ def plan(nodes: Sequence[Node], request: ResourceRequest, lenient: bool = False)
                 raise InputError(shortage)
     free = ", ".join(f"{show_bytes(node.free_memory)} on {node.host}" for node in devices)
     raise InputError(
-        f"Not enough memory: {request.population} agents in {count} actor(s) need "
+        f"Not enough memory: {request.agents(count)} agents in {count} actor(s) need "
         f"{show_bytes(need)} an actor and {show_bytes(request.node_bytes)} a node for the data, "
         f"and the cluster has free {free}. Use a smaller population, fewer actors or more nodes."
     )

@@ -60,7 +60,7 @@ _idle_lock = threading.Lock()
 
 
 class RayExecutor(Executor[W, C]):
-    """An `AgentActor` for each placement of an allocation, and a `CoordinatorActor`.
+    """An `AgentActor` for each placement of an allocation, and for several a `CoordinatorActor`.
 
     Starting it raises what `Handle.call` does. If it spans hosts, an error says on which.
     """
@@ -122,7 +122,8 @@ class RayExecutor(Executor[W, C]):
         for_workers, for_coordinator = self._pack(make_worker), self._pack(make_coordinator)
         sources = self._shipper.take_sources()
         agents = [self._add(AgentActor, it, sources) for it in placements]
-        if make_coordinator:
+        apart = make_coordinator and len(agents) > 1
+        if apart:
             here = WorkerPlacement(node=self._cluster.driver_node)
             coordinator = self._add(CoordinatorActor, here, sources)
         located = self._wait([actor.handle.locate.remote() for actor in self._actors])
@@ -135,7 +136,7 @@ class RayExecutor(Executor[W, C]):
             self._actors, self._watched, located, strict=True
         ):
             watched.pid = pid
-            handles.append(Handle(partial(self._call, actor.handle), Process(host, pid)))
+            handles.append(Handle(partial(self._call, actor.handle.call), Process(host, pid)))
         self.workers, self.coordinator = handles[: len(agents)], handles[-1]
 
         shared, folder = ray.put(sources), os.getcwd() if self._cluster.private else "."
@@ -147,10 +148,17 @@ class RayExecutor(Executor[W, C]):
             handle.start.remote(run_id, for_workers, self._shipper.dumps(placement))
             for handle, placement in zip(group, placements, strict=True)
         ]
-        if make_coordinator:
+        if apart:
+            places = [(it.node, it.gpu) for it in placements]
             starting.append(
-                coordinator.handle.start.remote(run_id, for_coordinator, group, self._spread)
+                coordinator.handle.start.remote(
+                    run_id, for_coordinator, group, places, self._spread
+                )
             )
+        elif make_coordinator:
+            starting.append(group[0].start_coordinator.remote(for_coordinator))
+            leading = partial(self._call, group[0].call_coordinator)
+            self.coordinator = Handle(leading, handles[0].process)
         self._wait(booting)
         self._decode(self._wait(starting))
 
@@ -194,13 +202,13 @@ class RayExecutor(Executor[W, C]):
         pickled = self._shipper.dumps(value, buffers.append)
         return ray.put((pickled, [np.frombuffer(each.raw(), np.uint8) for each in buffers]))
 
-    def _call(self, actor: ActorProxy[AgentActor], command: Command) -> Any:
+    def _call(self, method: Any, command: Command) -> Any:
         message = self._shipper.dumps(command)
         if sources := self._shipper.take_sources():
             for each in self._actors:  # it is not known what they had imported under these names
                 each.role = None
             self._wait([each.handle.add_sources.remote(sources) for each in self._actors])
-        return self._decode(self._wait([actor.call.remote(message)]))[0]
+        return self._decode(self._wait([method.remote(message)]))[0]
 
     def _decode(self, replies: list[bytes]) -> list[Any]:
         try:

@@ -10,7 +10,7 @@ from distopt.errors import InputError, RunError
 from distopt.population.workers import WorkerContext, WorkerGroup
 from distopt.runtime.executor import C, Executor, ResourcesTakenError, W, WorkerLostError
 from distopt.runtime.local import LocalExecutor, local_context
-from distopt.runtime.placement import Allocation, ResourceRequest
+from distopt.runtime.placement import Allocation, ResourceRequest, describe
 from distopt.runtime.samples import Sample, take_samples
 from distopt.runtime.session import open_cluster
 from distopt.runtime.signals import Signals
@@ -35,6 +35,8 @@ class Supervisor:
     notify: Callable[[str], None]
     data: Data | None = None
     """What the workers read, which must be the same on every host."""
+    announce: Callable[[str], None] = lambda _: None
+    """Hears what the run takes of the cluster."""
     recoveries: int = field(default=0, init=False)
     actors: int = field(default=0, init=False)
     """How many agent actors the latest executor has."""
@@ -65,6 +67,7 @@ class Supervisor:
             while True:
                 allocation = self._place(cluster, first, queued=races > 0)
                 self.actors = len(allocation.placements)
+                self.announce(describe(allocation, self.request))
                 checked = partial(_checked, make_worker, self._samples_for(cluster, allocation))
                 start = partial(RayExecutor, cluster, allocation, checked, make_coordinator)
                 try:

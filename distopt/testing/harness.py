@@ -66,8 +66,8 @@ class Harness:
     def resumed(self) -> "Harness":
         """A new harness that knows only what a checkpoint of this one holds."""
         saved = {name: dumps(part, name) for name, part in snapshot.parts(self.executor)}
-        new, size = Harness(self.job, len(self.executor.workers)), self.job.request.population
-        snapshot.restore(new.executor, size, list(saved), lambda name: loads(saved[name]))
+        new = Harness(self.job, len(self.executor.workers))
+        snapshot.restore(new.executor, list(saved), lambda name: loads(saved[name]))
         new.reports = list(self.reports)
         return new
 

@@ -1,8 +1,9 @@
-"""The refiner's turns in a hybrid run."""
+"""The refiner's turns in a hybrid run, on one device or on several that average their weights."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,19 +14,43 @@ from distopt.training.trainer import Trainer
 from distopt.training.validator import MovingAverage, Validator
 
 
-class Refinement:
-    """Trains the validator's replica, with `threads` while the host's other actors wait."""
+class MeanModel(NamedTuple):
+    """What passes between the devices that share a turn."""
 
-    def __init__(self, refiner: Refiner, validator: Validator, train: Source, threads: int) -> None:
+    weights: np.ndarray
+    buffers: dict[str, Tensor]
+    replicas: int = 1
+    """Of which it is the mean."""
+
+    def joined(self, other: "MeanModel") -> "MeanModel":
+        count = self.replicas + other.replicas
+        share = other.replicas / count
+        buffers = {
+            name: it.lerp(other.buffers[name], share) if it.is_floating_point() else it
+            for name, it in self.buffers.items()
+        }
+        return MeanModel(self.weights + share * (other.weights - self.weights), buffers, count)
+
+
+class Refinement:
+    """Trains the validator's replica, with `threads` while the host's other actors wait.
+
+    A turn is `begin`, `train` and `end` on the first worker. Others may `train` beside it.
+    """
+
+    def __init__(
+        self, refiner: Refiner, validator: Validator, train: Source, threads: int, rank: int
+    ) -> None:
         self.validator, self.threads, task = validator, threads, validator.task
         parameters = [validator.eval_model.parameters[name] for name in task.refined]
         objective, decay = task.refiner_objective, task.weight_decay
-        self.trainer = Trainer(refiner, parameters, objective, decay, train, task.seed)
+        self.trainer = Trainer(refiner, parameters, objective, decay, train, task.seed, rank)
+        self.first = rank == 0
         self.last: Tensor | None = None
         """The weights that the last turn ended with."""
 
-    def turn(self, weights: Tensor, **limits: Any) -> tuple[Handover, Tensor]:
-        """Train from the last turn's result, unless these weights are better."""
+    def begin(self, weights: Tensor) -> None:
+        """Load the last turn's result, unless these weights are better."""
         validator = self.validator
         before = validator.probe(weights)
         own = math.nan if self.last is None else validator.probe(self.last)
@@ -34,19 +59,14 @@ class Refinement:
         else:
             self.trainer.forget()
         validator.load(weights)
-        steps, buffers = self._train(limits), validator.buffers
-        self.last, validator.buffers = validator.eval_model.weights(), self._changed_buffers()
-        after = validator.probe(self.last)
-        if self.last.isfinite().all() and math.isfinite(after):
-            return Handover(steps, before, after), self.last
-        self.last, validator.average, validator.buffers = None, MovingAverage(), buffers
-        return Handover(steps, before, after), weights
+        self._start = weights, before
 
-    def _train(self, limits: dict[str, Any]) -> int:
+    def train(self, **limits: Any) -> int:
+        """Returns the steps taken."""
         task, model = self.validator.task, self.validator.eval_model
 
         def average() -> None:
-            if task.link_share is None:  # an average of sparse networks is not sparse
+            if self.first and task.link_share is None:  # an average of sparse networks is dense
                 self.validator.average.add(model.weights())
 
         threads = torch.get_num_threads()
@@ -57,10 +77,28 @@ class Refinement:
         finally:
             torch.set_num_threads(threads)
 
-    def _changed_buffers(self) -> dict[str, Tensor]:
-        now = dict(self.validator.eval_model.module.named_buffers())
-        return {
-            name: now[name].to("cpu", copy=True)
-            for name, initial in self.validator.initial_buffers.items()
-            if not torch.equal(now[name].cpu(), initial)
+    def end(self, steps: int) -> tuple[Handover, Tensor]:
+        """The weights to go on from, which are the first ones if training has diverged."""
+        validator, (weights, before), buffers = self.validator, self._start, self.validator.buffers
+        self.last = validator.eval_model.weights()
+        validator.buffers = {
+            name: now
+            for name, now in self._buffers().items()
+            if not torch.equal(now, validator.initial_buffers[name])
         }
+        after = validator.probe(self.last)
+        if self.last.isfinite().all() and math.isfinite(after):
+            return Handover(steps, before, after), self.last
+        self.last, validator.average, validator.buffers = None, MovingAverage(), buffers
+        return Handover(steps, before, after), weights
+
+    def model(self) -> MeanModel:
+        return MeanModel(self.validator.eval_model.weights().cpu().numpy(), self._buffers())
+
+    def load(self, model: MeanModel) -> None:
+        self.validator.eval_model.load_buffers(model.buffers)
+        self.validator.eval_model.load_flat(torch.tensor(model.weights))
+
+    def _buffers(self) -> dict[str, Tensor]:
+        now = dict(self.validator.eval_model.module.named_buffers())
+        return {name: now[name].to("cpu", copy=True) for name in self.validator.initial_buffers}

@@ -73,6 +73,11 @@ class Refiner(Options):
         """L-BFGS, and so any optimiser of the user's, may view a gradient as one flat vector."""
         return self.optimizer in RECIPES and self.optimizer != "lbfgs"
 
+    @property
+    def averages(self) -> bool:
+        """Whether replicas may step apart and be averaged, which suits small noisy steps only."""
+        return self.optimizer not in ("gd", "lbfgs", "newton-cg", *CONTRASTIVE)
+
     def recipe(self) -> Recipe:
         """The optimiser's factory and defaults."""
         if not isinstance(self.optimizer, str):

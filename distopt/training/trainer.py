@@ -38,10 +38,12 @@ class Trainer:
         weight_decay: float,
         source: Source,
         seed: int,
+        replica: int = 0,
     ) -> None:
         self.recipe = refiner.recipe()
         self.parameters, self.loss, self.weight_decay = parameters, loss, weight_decay
-        self.source, self.seed = source, subseed(seed, "refiner")
+        self.source = source
+        self.seed = subseed(seed, "replica", replica) if replica else subseed(seed, "refiner")
         self.lr = refiner.lr or self.recipe.lr
         self.steps = refiner.steps or self.recipe.steps
         self.batch_size = refiner.batch_size or self.recipe.batch_size
@@ -70,20 +72,20 @@ class Trainer:
         seconds: float = math.inf,
         examples: float = math.inf,
         key: Sequence[int] = (),
+        done: int = 0,
+        boost: float = 1.0,
     ) -> int:
         """Take a turn, calling `note` every few steps. Returns the number of steps taken.
 
-        Turns with another `key` make other random draws, such as dropout's.
+        Turns with another `key` make other random draws, such as dropout's. A turn that is taken in
+        parts has `done` some steps. `boost` multiplies the learning rate.
         """
-        if epochs is not None:
-            steps = math.ceil(epochs * self.epoch / self.examples)
-        steps, deadline = steps or self.steps, time.monotonic() + seconds
-        steps = max(1, math.ceil(min(steps, examples / self.examples)))
+        steps, deadline = self.length(steps, epochs, examples), time.monotonic() + seconds
         on_gpu = self.source.device.type != "cpu"
         with seeded(self.seed, self.taken, *key, on_gpu=on_gpu), torch.enable_grad():
             for step in range(steps):
                 for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
-                    group["lr"] = (lr or rate) * math.exp(-decay * step)
+                    group["lr"] = (lr or rate) * boost * math.exp(-decay * (done + step))
                 self._step(module)
                 self.taken += 1
                 last = step + 1 == steps or time.monotonic() > deadline
@@ -93,6 +95,12 @@ class Trainer:
                     break
         module.zero_grad()
         return step + 1
+
+    def length(self, steps: int | None, epochs: float | None, examples: float) -> int:
+        """The steps of such a turn."""
+        if epochs is not None:
+            steps = math.ceil(epochs * self.epoch / self.examples)
+        return max(1, math.ceil(min(steps or self.steps, examples / self.examples)))
 
     def state(self) -> dict[str, Any]:
         optimizer = tree_map_only(

@@ -1,16 +1,19 @@
 """Measuring whole models, and keeping the best."""
 
 import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from distopt.data import Source
+from distopt.data import Batch, Source
 from distopt.models import load_tensor_state, outputs_of, tensor_state
 from distopt.objectives import Objective
 from distopt.population.rng import subseed
+from distopt.population.workers import deal
 from distopt.profiles import PROFILES, Tiling
 from distopt.report import Summaries, signed
 from distopt.training.replica import even_chunks
@@ -18,6 +21,8 @@ from distopt.training.task import Task
 
 Metrics = dict[str, float]
 """`loss`, with the user's sign, and each of the run's metrics."""
+Examples = tuple[Tensor, Tensor]
+"""Outputs and targets."""
 
 PROBE = 512
 """Training examples in the fixed batch that judges stagnation and hand-overs."""
@@ -25,6 +30,14 @@ NORM_CHUNK = 256
 """Examples in a pass that measures BatchNorm's statistics."""
 RECENCY = 10
 """The moving average reaches back over about one part in this many of the run."""
+
+
+class Contenders(NamedTuple):
+    """The models of one validation."""
+
+    states: list[dict[str, Tensor]]
+    chunk: int
+    """The examples in each of the chunks that are dealt to the workers."""
 
 
 @dataclass
@@ -66,17 +79,42 @@ class Validator:
         self.eval_model.load_buffers(self.initial_buffers | self.buffers)
         self.eval_model.load_flat(weights)
 
-    def validate(self, weights: Tensor) -> Metrics:
-        """Of the better of these weights and the moving average."""
-        first = not self.best
-        found = []
+    def contenders(self, weights: Tensor) -> Contenders:
+        """These weights and the moving average, as whole models."""
+        states = []
         for candidate in (weights, self.average.weights if self.average.count > 1 else None):
             if candidate is not None:
                 self.load(candidate)
-                if not first:  # the first is the model exactly as it came
+                if self.best:  # the first is the model exactly as it came
                     chunk = self.tiling.examples(NORM_CHUNK)
                     self.eval_model.measure_statistics(self.probe_batch, chunk)
-                found.append(self._keep_if_best())
+                states.append(tensor_state(self.eval_model.module))
+        return Contenders(states, self._chunk)
+
+    def predict_share(self, contenders: Contenders, rank: int, ranks: int) -> list[Examples]:
+        """Each one's outputs on a worker's share of the validation data.
+
+        The chunks are the same for any number of workers, and so are the bits.
+        """
+        states, count = contenders
+        numbers = deal(-(-(self.val.size or sys.maxsize) // count), ranks)[rank]
+        shares = []
+        for state in states if numbers else ():
+            load_tensor_state(self.eval_model.module, state)
+            chunks = self.val.some_chunks(count, numbers)
+            with self.eval_model.exported() as module:
+                parts = (part for chunk in chunks for part in chunk.split(self._chunk))
+                shares.append(_predict(module, parts))
+        return shares
+
+    def judge(self, contenders: Contenders, shares: Sequence[list[Examples]]) -> Metrics:
+        """Of the better one, from all the shares in order."""
+        found, device = [], self.val.device
+        for state, *parts in zip(contenders.states, *filter(None, shares), strict=True):
+            columns = zip(*parts, strict=True)
+            outputs, targets = (torch.cat([it.to(device) for it in each]) for each in columns)
+            found.append(metrics_of(outputs, targets, self.task.objective, self.task.metrics))
+            self._keep_if_best(state, found[-1])
         return min(found, key=lambda metrics: self.signed(metrics["loss"]))
 
     def probe(self, weights: Tensor) -> float:
@@ -97,7 +135,7 @@ class Validator:
     def offer(self, state: dict[str, Tensor]) -> None:
         """Take a saved model for the best, if it validates better."""
         load_tensor_state(self.eval_model.module, state)
-        self._keep_if_best()
+        self._keep_if_best(tensor_state(self.eval_model.module), self._measure(self.val))
 
     def measure_best(self, source: Source) -> Metrics:
         load_tensor_state(self.eval_model.module, self.best)
@@ -122,24 +160,28 @@ class Validator:
     def signed(self, loss: float | None) -> float:
         return signed(loss, self.task.objective.maximize)
 
-    def _keep_if_best(self) -> Metrics:
-        found = self._measure(self.val)
+    @property
+    def _chunk(self) -> int:
+        return self.tiling.examples(self.tiling.profile.chunk)
+
+    def _keep_if_best(self, state: dict[str, Tensor], found: Metrics) -> None:
         if not self.best or self.signed(found["loss"]) < self.signed(self.best_metrics["loss"]):
-            self.best, self.best_metrics = tensor_state(self.eval_model.module), found
-        return found
+            self.best, self.best_metrics = state, found
 
     def _measure(self, source: Source) -> Metrics:
         with self.eval_model.exported() as module:
-            examples = predict(module, source, self.tiling.examples(self.tiling.profile.chunk))
+            examples = predict(module, source, self._chunk)
         return metrics_of(*examples, self.task.objective, self.task.metrics)
 
 
-def predict(
-    module: nn.Module, source: Source, chunk: int = PROFILES["cpu"].chunk
-) -> tuple[Tensor, Tensor]:
-    """The outputs and the targets of all of `source`, from `chunk` examples at a time."""
+def predict(module: nn.Module, source: Source, chunk: int = PROFILES["cpu"].chunk) -> Examples:
+    """Of all of `source`, from `chunk` examples at a time."""
+    return _predict(module, source.chunks(chunk))
+
+
+def _predict(module: nn.Module, batches: Iterable[Batch]) -> Examples:
     with torch.no_grad():
-        pairs = [(outputs_of(module, batch), batch.targets) for batch in source.chunks(chunk)]
+        pairs = [(outputs_of(module, batch), batch.targets) for batch in batches]
     outputs, targets = zip(*pairs, strict=True)
     return torch.cat(outputs), torch.cat(targets)
 

@@ -58,7 +58,7 @@ class Stepper:
             partial(Coordinator, schedule, population, seed),
         )
         if state:
-            snapshot.restore(self._run, population, list(state), copy.deepcopy(state).__getitem__)
+            snapshot.restore(self._run, list(state), copy.deepcopy(state).__getitem__)
         self.state = state
         """As it was after the last whole generation. Another `Stepper` can go on from it."""
         self.report = self._run.coordinator.call(Coordinator.last_report)

@@ -29,6 +29,8 @@ def test_a_signal_saves_a_run_that_resumes_exactly(number, status, tmp_path):
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
+    if words["actors"]:
+        assert "4 agents on 1 actor, with 1 of" in process.stderr.readline()
     assert "generation 1:" in process.stderr.readline()
     time.sleep(0.05)
     os.killpg(process.pid, number)  # as a terminal or a scheduler does

@@ -117,7 +117,7 @@ def test_an_actor_is_killed_while_a_checkpoint_is_written(cluster, executors, mo
     monkeypatch.setattr(snapshot, "parts", cut_short)
     monkeypatch.setattr(snapshot, "restore", restored)
     result = fit(actors=2, callbacks=lambda _: None, **EXACT)
-    assert [call.args[3].__self__.generation for call in restored.call_args_list] == [3]
+    assert [call.args[2].__self__.generation for call in restored.call_args_list] == [3]
     assert_undisturbed(result)
 
 

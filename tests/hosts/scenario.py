@@ -32,6 +32,7 @@ SETTINGS = {
     "evaluator": "loop",
     "device": "cpu",
     "population": 7,
+    "islands": 2,  # on three actors, one of them spans two hosts
     "generations": 100,
 }
 CELL = """

@@ -71,3 +71,10 @@ def test_the_callers_own_ray_stays_up(seen):
 
 def test_a_node_type_is_not_taken_for_an_autoscaler(seen):
     assert not seen["autoscaling"]
+
+
+@pytest.mark.slow
+def test_islands_and_the_refiners_replicas_follow_the_hosts():
+    seen = run_on_hosts("tests/hosts/island_scenario.py", node_args="--num-cpus=1")
+    assert seen["islands"] == [3, 2, 3] and seen["hosts"] == ["host1", "host2", "host4"]
+    assert seen["steps"] == [[2, 24], [3, 36]] and seen["accuracy"] > 0.6

@@ -102,6 +102,7 @@ def test_fast_generations_are_thinned_and_averaged(folder, events):
             "moves/exploration_success": 0.1,
             "search/diversity": 0.5,
             "speed/candidates_per_second": 10_000,
+            **dict.fromkeys(["speed/busy/least", "speed/busy/median", "speed/busy/most"], 1),
             "speed/actor_seconds/fastest": 1.5,
             "speed/actor_seconds/median": 150,
             "speed/actor_seconds/slowest": 298.5,

@@ -71,9 +71,9 @@ def test_actors_get_their_threads_and_the_users_surroundings(cluster):
 
 
 def test_ps_and_ray_name_the_actors(cluster):
-    with start(cluster, 1) as executor:
+    with start(cluster) as executor:
         titles = [psutil.Process(it.pid).cmdline()[0].split(".")[0] for it in processes(executor)]
-    assert titles == ["ray::AgentActor", "ray::CoordinatorActor"]
+    assert titles == ["ray::AgentActor", "ray::AgentActor", "ray::CoordinatorActor"]
 
 
 def test_the_actors_that_outlive_a_fault_serve_the_next_executor(cluster):
@@ -82,7 +82,7 @@ def test_the_actors_that_outlive_a_fault_serve_the_next_executor(cluster):
         os.kill(first.workers[1].process.pid, signal.SIGSTOP)
         stopped = first.workers[1].process
     with start(cluster, 1) as second, local(1) as fresh:
-        assert processes(second) == [first.workers[0].process, first.coordinator.process]
+        assert processes(second) == [first.workers[0].process] * 2  # a lone one has the coordinator
         assert second.coordinator.call(Boss.follow, 3) == fresh.coordinator.call(Boss.follow, 3)
     assert not settles(lambda: psutil.pid_exists(stopped.pid), False)
 

@@ -1,0 +1,112 @@
+"""A turn of the refiner on all of a run's devices, by local steps and averaging (local SGD)."""
+
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from distopt.algorithms.base import Turn
+from distopt.blocks.plan import NetworkTask
+from distopt.blocks.problem import Network, NetworkProblem
+from distopt.population.dispatch import Dispatcher, Future
+from distopt.population.workers import RemoteValue
+from distopt.report import Handover
+from distopt.training.refinement import MeanModel
+
+PERIOD = 8
+"""The work between two averagings, as a multiple of one."""
+LARGEST_BOOST = 3.0
+
+
+@dataclass(frozen=True)
+class Averaging:
+    """Each device has a replica, an optimiser and batches of its own. A host's CPUs are one device.
+
+    Costs are in floating-point operations.
+    """
+
+    step_cost: float
+    hop_cost: float
+    """Of sending the model from one actor to another."""
+    usual_steps: int
+    boosts: bool
+    """Whether the learning rate may grow with the replicas: it is not the user's own."""
+
+    @classmethod
+    def of(cls, task: NetworkTask) -> "Averaging | None":
+        """None where one device must do it all: for the same bits, or for the optimiser's sake."""
+        refiner, profile = task.refiner, task.sizing.profile
+        if not refiner or not task.fused or not refiner.averages or task.link_share is not None:
+            return None
+        if task.data.train.is_fixed(task.gradient_batch):
+            return None
+        size = sum(p.numel() * p.element_size() for p in task.module.parameters())
+        return cls(
+            6 * task.forward_cost * task.gradient_batch + profile.generation_cost / 10,
+            profile.generation_cost / 2 + size * profile.byte_cost,
+            refiner.steps or refiner.recipe().steps,
+            refiner.lr is None and isinstance(refiner.optimizer, str),
+        )
+
+    def ranks(self, workers: Dispatcher, turn: Turn) -> list[int]:
+        """A worker on each device, as far as the turn is long enough to pay for it."""
+        ranks = sorted(
+            {it: rank for rank, it in [*enumerate(workers.group.devices)][::-1]}.values()
+        )
+        steps = math.inf if turn.epochs else turn.steps or self.usual_steps
+        while len(ranks) > 1 and self._period(len(ranks)) > 2 * steps:
+            ranks = ranks[: (len(ranks) + 1) // 2]
+        return ranks
+
+    def turn(
+        self,
+        workers: Dispatcher,
+        ranks: list[int],
+        network: tuple[Tensor | None, float],
+        turn: Turn,
+        seconds: float,
+        examples: float,
+    ) -> tuple[Future[Handover], RemoteValue[Network]]:
+        """As `NetworkProblem.refine`. A replica takes all the steps, or its share of epochs."""
+        count, deadline = len(ranks), time.monotonic() + seconds
+        epochs = turn.epochs and turn.epochs / count
+        length, model = workers.submit(
+            0, NetworkProblem.begin_turn, *network, turn.steps, epochs, examples / count
+        )
+        optimizer = workers.submit(0, NetworkProblem.lend_optimizer)[1]
+        for rank, own in workers.spread(optimizer, ranks[1:]).items():
+            workers.ask(rank, NetworkProblem.take_optimizer, own.on_worker())
+        workers.flush()
+        boost = min(math.sqrt(count), LARGEST_BOOST) if self.boosts and not turn.lr else 1.0
+        done = total = 0
+        while not done or (done < length.value and time.monotonic() < deadline):
+            steps = min(self._period(count), length.value - done)
+            limits: dict[str, Any] = {"steps": steps, "lr": turn.lr, "decay": turn.decay}
+            limits |= {"done": done, "boost": boost, "seconds": deadline - time.monotonic()}
+            jobs = {
+                rank: workers.submit(rank, NetworkProblem.train_from, own.on_worker(), limits)
+                for rank, own in workers.spread(model, ranks).items()
+            }
+            model = _mean(workers, [(rank, trained) for rank, (_, trained) in jobs.items()])
+            workers.flush()
+            done, total = done + steps, total + sum(taken.value for taken, _ in jobs.values())
+        return workers.submit(0, NetworkProblem.end_turn, model.on_worker(), total)
+
+    def _period(self, replicas: int) -> int:
+        hops = 2 * math.ceil(math.log2(replicas)) + 1
+        return math.ceil(PERIOD * hops * self.hop_cost / self.step_cost)
+
+
+def _mean(
+    workers: Dispatcher, models: list[tuple[int, RemoteValue[MeanModel]]]
+) -> RemoteValue[MeanModel]:
+    """Pair by pair, so that no link carries more than a few."""
+    while len(models) > 1:
+        pairs = zip(models[0::2], models[1::2], strict=False)
+        models = [
+            (rank, workers.submit(rank, NetworkProblem.join, own.on_worker(), other.on_worker())[1])
+            for (rank, own), (_, other) in pairs
+        ] + models[len(models) // 2 * 2 :]
+    return models[0][1]

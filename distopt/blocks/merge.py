@@ -1,0 +1,33 @@
+"""The root's global step: the islands' answers become one change to the network."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+OVERLAP = 0.12
+"""Islands that move the same direction of a layer's input mostly mend the same error, and their
+sum would overshoot. So n of them count as n / (1 + OVERLAP (n - 1))."""
+
+
+class Change(NamedTuple):
+    """Coordinates in a layer's basis. Units and directions are in order, and each is there once."""
+
+    layer: int
+    units: np.ndarray
+    directions: np.ndarray
+    values: np.ndarray  # [units, directions]
+
+
+def merge(answers: Sequence[tuple[Change, float]]) -> Change:
+    """The sum of one layer's answers times their factors, damped where they overlap."""
+    units = np.unique(np.concatenate([answer.units for answer, _ in answers]))
+    directions = np.unique(np.concatenate([answer.directions for answer, _ in answers]))
+    total, movers = np.zeros((len(units), len(directions))), np.zeros(len(directions))
+    for answer, factor in answers:
+        columns = directions.searchsorted(answer.directions)
+        cells = np.ix_(units.searchsorted(answer.units), columns)
+        total[cells] += factor * np.nan_to_num(answer.values, posinf=0, neginf=0)
+        movers[columns] += 1
+    total /= 1 + OVERLAP * (movers - 1)
+    return Change(answers[0][0].layer, units, directions, total.astype(np.float32))
