@@ -50,7 +50,7 @@ def train(model, cores, **settings):
         "generations": result.generations,
         "gradient_steps": result.gradient_steps,
         "seconds": result.seconds,
-        "flops_a_second": work / result.seconds,
+        "flops_a_second": float(work) / result.seconds,
         "busy": busy(result.history),
         "curve": [
             [line["generation"], line["seconds"], line["validation"]["loss"]]
@@ -88,10 +88,10 @@ def many_islands(args, model, algorithm, seed):
 class Sleeping(NetworkProblem):
     """Everything is real but the scoring, which takes a fixed time and no core."""
 
-    seconds = 0.25
+    seconds = 0.25 / 128  # for each candidate of an island's 128
 
     def score(self, rows):
-        time.sleep(self.seconds)
+        time.sleep(self.seconds * len(rows))
         return rows.square().mean(1)
 
 
@@ -103,12 +103,16 @@ def simulate(data, actors, generations):
         usual = job(prepared)
         return replace(usual, make_problem=partial(Sleeping, prepared.task))
 
-    given = {"algorithm": "es", "actors": actors, "islands": actors, "generations": generations}
+    given = {"actors": actors, "islands": actors, "generations": generations}
     with mock.patch.object(Prepared, "job", property(sleeping)):
         lines = distopt.fit("cnn-small", data, device="cpu", out=False, **given).history
-    start = lines[generations // 4 - 1]
-    each = (lines[-1]["seconds"] - start["seconds"]) / (generations - start["generation"])
-    return {"actors": actors, "seconds_a_generation": each, "scoring": Sleeping.seconds / each}
+    start, end = lines[generations // 4 - 1], lines[-1]
+    seconds, scored = (end[key] - start[key] for key in ("seconds", "evaluations"))
+    return {
+        "actors": actors,
+        "busy": busy(lines, start["seconds"]),
+        "scoring": Sleeping.seconds * scored / actors / seconds,
+    }
 
 
 def main(words=None):
@@ -128,7 +132,7 @@ def main(words=None):
     record.RESULTS = args.results
     if args.part == "simulation":
         for count in args.islands:
-            figures = isolated(simulate, args.data, count, args.generations // 6)
+            figures = isolated(simulate, args.data, count, args.generations // 8)
             print(merge("islands", "simulation", str(count), figures)[str(count)], flush=True)
         return
     measure, usual = (two_cores, ["pso"]) if args.part == "cores" else (many_islands, SIX)

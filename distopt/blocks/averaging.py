@@ -31,6 +31,7 @@ class Averaging:
     hop_cost: float
     """Of sending the model from one actor to another."""
     usual_steps: int
+    batch_size: int
     boosts: bool
     """Whether the learning rate may grow with the replicas: it is not the user's own."""
 
@@ -47,6 +48,7 @@ class Averaging:
             6 * task.forward_cost * task.gradient_batch + profile.generation_cost / 10,
             profile.generation_cost / 2 + size * profile.byte_cost,
             refiner.steps or refiner.recipe().steps,
+            task.gradient_batch,
             refiner.lr is None and isinstance(refiner.optimizer, str),
         )
 
@@ -72,17 +74,16 @@ class Averaging:
         """As `NetworkProblem.refine`. A replica takes all the steps, or its share of epochs."""
         count, deadline = len(ranks), time.monotonic() + seconds
         epochs = turn.epochs and turn.epochs / count
-        length, model = workers.submit(
-            0, NetworkProblem.begin_turn, *network, turn.steps, epochs, examples / count
-        )
+        length, model = workers.submit(0, NetworkProblem.begin_turn, *network, turn.steps, epochs)
         optimizer = workers.submit(0, NetworkProblem.lend_optimizer)[1]
         for rank, own in workers.spread(optimizer, ranks[1:]).items():
             workers.ask(rank, NetworkProblem.take_optimizer, own.on_worker())
         workers.flush()
         boost = min(math.sqrt(count), LARGEST_BOOST) if self.boosts and not turn.lr else 1.0
+        affordable = max(1, math.ceil(min(length.value, examples / count / self.batch_size)))
         done = total = 0
-        while not done or (done < length.value and time.monotonic() < deadline):
-            steps = min(self._period(count), length.value - done)
+        while not done or (done < affordable and time.monotonic() < deadline):
+            steps = min(self._period(count), affordable - done)
             limits: dict[str, Any] = {"steps": steps, "lr": turn.lr, "decay": turn.decay}
             limits |= {"done": done, "boost": boost, "seconds": deadline - time.monotonic()}
             jobs = {
@@ -92,7 +93,8 @@ class Averaging:
             model = _mean(workers, [(rank, trained) for rank, (_, trained) in jobs.items()])
             workers.flush()
             done, total = done + steps, total + sum(taken.value for taken, _ in jobs.values())
-        return workers.submit(0, NetworkProblem.end_turn, model.on_worker(), total)
+        cut_short = total < count * length.value
+        return workers.submit(0, NetworkProblem.end_turn, model.on_worker(), total, cut_short)
 
     def _period(self, replicas: int) -> int:
         hops = 2 * math.ceil(math.log2(replicas)) + 1

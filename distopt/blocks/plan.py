@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from distopt.algorithms import Algorithm
 from distopt.blocks.basis import BlockShape, directions
 from distopt.blocks.layers import TOUCH, Layer
-from distopt.profiles import Sizing
+from distopt.profiles import Profile, Sizing
 from distopt.training.task import Task
 
 HEAD_WIDTH = 400
@@ -30,6 +30,8 @@ HEAD_SHARE = 0.4
 """Of the work. The other layers share the rest by the square root of their sizes."""
 WIDE_HEAD = 3
 """Multiplies that for a last layer with more targets than a block has units."""
+DEAR = 125
+"""A stint that costs more, as a multiple of a generation's messages, takes seconds on a core."""
 HEAD_BLOCKS = 4
 """The last layer's inputs cost more than its candidates, so they serve this many blocks."""
 HIDDEN_INHERIT = 0.6
@@ -114,13 +116,28 @@ def plan_layers(
 
 
 def next_layer(
-    plans: list[LayerPlan], visits: list[int], work: list[float], head_start: int
+    plans: list[LayerPlan],
+    visits: list[int],
+    work: list[float],
+    profile: Profile,
+    candidates: int,
+    islands: int,
 ) -> int:
-    """The layer that is furthest behind its share of the work. Later layers win ties."""
+    """The layer that is furthest behind its share of the work. Later layers win ties.
+
+    Each island would score so many `candidates` there. If that is dear, half of it counts as done,
+    so that the layer waits until the run can afford it.
+    """
     heads = [at for at, plan in enumerate(plans) if plan.layer.head]
-    if heads and sum(visits) < head_start:
+    if heads and sum(visits) < profile.head_start:
         return max(heads, key=lambda at: plans[at].layer.size)
-    return min(reversed(range(len(plans))), key=lambda at: work[at] / plans[at].share)
+
+    def lead(at: int) -> float:
+        stint = candidates * plans[at].cost * plans[at].batch_size
+        excess = max(0, stint - DEAR * profile.generation_cost)
+        return (work[at] + islands * excess / 2) / plans[at].share
+
+    return min(reversed(range(len(plans))), key=lead)
 
 
 def _shape(layer: Layer, scale: int) -> tuple[BlockShape, float]:

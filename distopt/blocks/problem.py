@@ -1,6 +1,7 @@
 """A network as every agent actor holds it. The schedule's commands arrive here."""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import cached_property, wraps
@@ -41,7 +42,7 @@ Method = Callable[Concatenate["NetworkProblem", P], T]
 
 
 GLANCE = 16
-"""The examples on which each island measures what a merge has gained."""
+"""The examples on which an island measures what a merge has gained."""
 
 
 class Stint(NamedTuple):
@@ -293,7 +294,8 @@ class NetworkProblem:
         """A whole turn, on this device."""
         self.refinement.begin(self._weights(row, factor))
         steps = self.refinement.train(**asdict(turn), seconds=seconds, examples=examples)
-        return self.end_turn(None, steps)
+        whole = self.refinement.trainer.length(turn.steps, turn.epochs, math.inf)
+        return self.end_turn(None, steps, steps < whole)
 
     @_on_device
     def begin_turn(
@@ -302,20 +304,21 @@ class NetworkProblem:
         factor: float,
         steps: int | None,
         epochs: float | None,
-        examples: float,
     ) -> tuple[int, MeanModel]:
-        """The steps of a turn that devices share, and the model that it starts from."""
+        """The steps of a whole turn that devices share, and the model that it starts from."""
         self.refinement.begin(self._weights(row, factor))
-        return self.refinement.trainer.length(steps, epochs, examples), self.refinement.model()
+        return self.refinement.trainer.length(steps, epochs, math.inf), self.refinement.model()
 
     def lend_optimizer(self) -> tuple[None, dict[str, Any]]:
         return None, self.refinement.trainer.state()
 
     @_on_device
-    def end_turn(self, model: MeanModel | None, steps: int) -> tuple[Handover, Network]:
+    def end_turn(
+        self, model: MeanModel | None, steps: int, cut_short: bool
+    ) -> tuple[Handover, Network]:
         if model:
             self.refinement.load(model)
-        handover, weights = self.refinement.end(steps)
+        handover, weights = self.refinement.end(steps, cut_short)
         return handover, (weights.cpu().numpy(), self.validator.buffers)
 
     @_on_device

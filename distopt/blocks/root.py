@@ -8,7 +8,6 @@ from torch import Tensor
 
 from distopt.algorithms.base import Turn
 from distopt.blocks.merge import Change, merge
-from distopt.blocks.plan import next_layer
 from distopt.blocks.problem import NetworkProblem, Stint
 from distopt.blocks.schedule import SHARED_PASS, BlockSchedule
 from distopt.blocks.stint import BlockIsland, Leg, LegResult
@@ -59,7 +58,7 @@ class IslandSchedule(BlockSchedule):
     def _open_block(self, pop: Population) -> None:
         state, at = self.state, self.state.again
         if new_batch := at is None:
-            at = next_layer(self.plans, state.visits, state.work, self.profile.head_start)
+            at = self._next_layer(pop)
         assert at is not None
         self._measure_bases(pop, at)
         state.layer, plan, pop.age, self.answers = at, self.plans[at], 0, None

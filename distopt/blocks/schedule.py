@@ -153,7 +153,7 @@ class NetworkSchedule(Schedule):
     def _open_block(self, pop: Population) -> None:
         state, workers, at = self.state, pop.dispatcher, self.state.again
         if new_batch := at is None:
-            at = next_layer(self.plans, state.visits, state.work, self.profile.head_start)
+            at = self._next_layer(pop)
         assert at is not None
         state.layer, plan, visit = at, self.plans[at], state.visits[at]
         self._measure_bases(pop, at)
@@ -165,6 +165,12 @@ class NetworkSchedule(Schedule):
             self._next_batch(pop)
             self._spend(SHARED_PASS * self.forward_cost * plan.batch_size)
         self.algorithm.start(pop)
+
+    def _next_layer(self, pop: Population) -> int:
+        state, candidates = self.state, self._island_size(pop) * self.algorithm.stint
+        return next_layer(
+            self.plans, state.visits, state.work, self.profile, candidates, self.width
+        )
 
     def _keep_block(self, pop: Population) -> None:
         """Set up a later generation on the open block."""

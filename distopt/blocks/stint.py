@@ -11,6 +11,9 @@ from distopt.blocks.problem import NetworkProblem, Stint
 from distopt.engine.island import Island
 from distopt.report import Report
 
+GLANCING = 4
+"""The islands that measure what a merge has gained."""
+
 
 class Leg(NamedTuple):
     """Some generations of a stint, which one message asks for."""
@@ -44,7 +47,8 @@ class BlockIsland(Island):
     def run(self, leg: Leg) -> LegResult:
         pop, result = self.pop, LegResult()
         pop.dispatcher.broadcast(NetworkProblem.take_up, leg.stint)
-        probe = pop.dispatcher.ask(0, NetworkProblem.glance, leg.stint) if leg.opens else None
+        glances = leg.opens and leg.stint.island < GLANCING
+        probe = pop.dispatcher.ask(0, NetworkProblem.glance, leg.stint) if glances else None
         pop.evaluations = pop.finite_evaluations = 0
         pop.allowance, pop.step = leg.allowance, leg.step
         for at, progress in enumerate(leg.progress):

@@ -13,6 +13,9 @@ from distopt.training.settings import Refiner
 from distopt.training.trainer import Trainer
 from distopt.training.validator import MovingAverage, Validator
 
+SPOILT = 0.5
+"""A turn that raises the loss by this share of it has done harm, and not just met noise."""
+
 
 class MeanModel(NamedTuple):
     """What passes between the devices that share a turn."""
@@ -77,8 +80,12 @@ class Refinement:
         finally:
             torch.set_num_threads(threads)
 
-    def end(self, steps: int) -> tuple[Handover, Tensor]:
-        """The weights to go on from, which are the first ones if training has diverged."""
+    def end(self, steps: int, cut_short: bool) -> tuple[Handover, Tensor]:
+        """The weights to go on from.
+
+        They are the first ones if training has diverged, or if the budget has ended it at a worse
+        loss: an optimiser's first steps often undo much, and no later turn would mend that.
+        """
         validator, (weights, before), buffers = self.validator, self._start, self.validator.buffers
         self.last = validator.eval_model.weights()
         validator.buffers = {
@@ -87,7 +94,10 @@ class Refinement:
             if not torch.equal(now, validator.initial_buffers[name])
         }
         after = validator.probe(self.last)
-        if self.last.isfinite().all() and math.isfinite(after):
+        spoilt = cut_short and validator.signed(after) > SPOILT * abs(before) + validator.signed(
+            before
+        )
+        if self.last.isfinite().all() and math.isfinite(after) and not spoilt:
             return Handover(steps, before, after), self.last
         self.last, validator.average, validator.buffers = None, MovingAverage(), buffers
         return Handover(steps, before, after), weights

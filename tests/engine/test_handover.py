@@ -26,3 +26,13 @@ def test_the_refiner_starts_from_the_best_agent_with_its_buffers():
     best = pytest.approx(result.history[-1]["best"], abs=1e-5)
     assert loss_on(donor, TRAIN) == best and loss == best
     assert loss_on(model.eval(), TRAIN) != best
+
+
+def test_a_turn_that_the_budget_ends_at_a_far_worse_loss_is_thrown_away():
+    refiner = distopt.Refiner("sgd", lr=30, steps=50, when=9)
+    searched = fit(generations=9)
+    result = fit(refiner=refiner, examples=searched.examples + 1, generations=9)
+    turn = result.history[-1]["handover"]
+    assert turn["steps"] == 1 and turn["after"] > 2 * turn["before"]
+    assert result.val_loss == pytest.approx(searched.val_loss, abs=0.01)
+    assert result.val_loss < result.history[0]["validation"]["loss"] - 0.02

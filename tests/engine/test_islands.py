@@ -20,6 +20,7 @@ from distopt.algorithms.operators import wander
 from distopt.api.prepare import prepare
 from distopt.api.settings import Settings
 from distopt.blocks.merge import OVERLAP, Change, merge
+from distopt.blocks.plan import next_layer
 from distopt.blocks.problem import NetworkProblem
 from distopt.cli.doctor import doctor
 from distopt.population.islands import IslandPlan
@@ -240,3 +241,13 @@ def test_a_killed_actor_changes_nothing(cluster, executors, actors):
     result, expected = fit(actors=actors, callbacks=kill, **given), fit(**given)
     assert result.recoveries == 1 and (result.actors, result.islands) == (actors, 3)
     assert trace(result) == trace(expected) and same_weights(result.model, expected.model)
+
+
+def test_a_layer_whose_stint_is_dear_waits_until_the_run_can_afford_it():
+    plans = prepare(Settings(model="vgg-small")).task.plans
+    visits, work, order = [99] * len(plans), [0.0] * len(plans), []
+    for _ in range(3000):
+        order.append(at := next_layer(plans, visits, work, profiles.PROFILES["cpu"], 384, 1))
+        work[at] += 384 * plans[at].cost * plans[at].batch_size
+        assert work[at] < 3 * plans[at].share * sum(work) + 1e11
+    assert len(set(order)) >= 3
