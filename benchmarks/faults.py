@@ -57,6 +57,7 @@ class Killer:
 def kills(args):
     """Kill an actor or the coordinator again and again, and compare the weights at the end."""
     settings = {"actors": 2, "device": "cpu", "evaluator": "loop", "population": 16}
+    settings |= {"islands": 2}
     settings |= {"batch_size": 32, "seed": args.seed, "out": False, "progress": False}
     settings["refiner"] = args.refiner and distopt.Refiner(args.refiner, when=10, steps=20)
     with open_cluster("local"), watching() as executors:

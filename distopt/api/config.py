@@ -51,6 +51,9 @@ def from_config(
     config: dict[str, Any], location: str, given: dict[str, Any], kind: type[Options] = Settings
 ) -> dict[str, Any]:
     """The stored settings, for those that are not `given`. Objects among them must be."""
+    if "architecture" in config:  # a run's own, where format 1 had one island
+        each = {"population": None} if config.get("population_per_island") else {}
+        config = {"islands": 1} | config | each
     stored = {name: config[name] for name in kind.model_fields if name in config.keys() - given}
     for name, value in stored.items():
         check_stored(name, value, location)

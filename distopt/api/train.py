@@ -128,10 +128,7 @@ def _prepare_again(folder: RunFolder, settings: dict[str, Any]) -> tuple[Prepare
         )
     if any(limit in settings for limit in LIMITS):
         settings = dict.fromkeys(LIMITS) | settings
-    stored = {"islands": 1} | config  # format 1 had no others
-    if config.get("population_per_island"):
-        stored["population"] = None
-    checked = Settings(**from_config(stored, folder.location, settings))
+    checked = Settings(**from_config(config, folder.location, settings))
     prepared = prepare(checked, _stored_schema(folder, config))
     sizing = config.get("sizing", {})  # format 1 knew only the CPU's
     if sizing is None:

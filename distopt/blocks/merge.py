@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-OVERLAP = 0.12
+OVERLAP = 0.15
 """Islands that move the same direction of a layer's input mostly mend the same error, and their
 sum would overshoot. So n of them count as n / (1 + OVERLAP (n - 1))."""
 

@@ -20,6 +20,9 @@ from distopt.report import Moves, Report, sign
 
 LONGEST_LEG = 8
 """Generations between two messages to an island."""
+BLOCKS_A_VISIT = 8
+"""The last layer stays for several rounds on the same batches only up to so many blocks in all.
+By then it has caught up with the layers before it."""
 
 
 class IslandSchedule(BlockSchedule):
@@ -65,10 +68,12 @@ class IslandSchedule(BlockSchedule):
         state.visits[at] += self.width
         pop.step = self._step()
         state.uses = 1 if new_batch else state.uses + 1
-        state.again = at if state.uses < plan.blocks else None
+        uses = min(plan.blocks, max(1, BLOCKS_A_VISIT // self.width))
+        state.again = at if state.uses < uses else None
         if new_batch:
             state.cursor += plan.batch_size
-            self._spend(self.width * SHARED_PASS * self.forward_cost * plan.batch_size)
+            passes = self.width * uses / plan.blocks  # so that the layer keeps its share of rounds
+            self._spend(passes * SHARED_PASS * self.forward_cost * plan.batch_size)
 
     def _own_turn(self, pop: Population) -> Turn | None:
         return self.wanted

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from docs.generate.figures import algorithms, clusters, learning, speed
+from docs.generate.figures import algorithms, clusters, islands, learning, speed
 from docs.generate.records import RESULTS, read_records
 
 _HEADLINE = re.compile(r"(?<=<!-- headline -->\n).*(?=<!-- /headline -->)", re.DOTALL)
@@ -35,6 +35,7 @@ def _render(name: str, results: Path) -> str:
         records=read_records(results),
         algorithms=algorithms,
         clusters=clusters,
+        islands=islands,
         learning=learning,
         speed=speed,
     )

@@ -17,6 +17,7 @@ import distopt
 from distopt import profiles
 from distopt.algorithms import ALGORITHMS
 from distopt.algorithms.operators import wander
+from distopt.api.config import from_config
 from distopt.api.prepare import prepare
 from distopt.api.settings import Settings
 from distopt.blocks.merge import OVERLAP, Change, merge
@@ -123,6 +124,9 @@ def test_other_islands_go_on_from_a_stint_that_was_cut_short(first, then, tmp_pa
 
 def test_a_resumed_run_keeps_the_meaning_of_its_population(tmp_path):
     fit(algorithm="es", population=None, islands=2, generations=2, out=tmp_path / "run")
+    stored = json.loads((tmp_path / "run" / "config.json").read_text())
+    repeated = from_config(stored, "run", dict.fromkeys(("model", "data", "val")))
+    assert (repeated["population"], repeated["islands"]) == (None, 2)
     assert resume(tmp_path / "run", islands=3, generations=3).evaluations == (2 + 2 + 3) * 128
     assert resume(tmp_path / "run", population=9, generations=4).evaluations == 7 * 128 + 9
     assert json.loads((tmp_path / "run" / "result.json").read_text())["islands"] == 3

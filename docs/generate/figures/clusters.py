@@ -70,6 +70,11 @@ def recovery(record):
     }
 
 
+def sends(hosts):
+    """That follow one another when each host passes a row to two others."""
+    return min(hosts - 1, 2 * (hosts.bit_length() - 1))
+
+
 def projection(record):
     runs = _footprints(record)
     small = [(it["actors"], it["coordinator_seconds"]) for name, it in runs if name == "cnn-small"]
@@ -77,7 +82,7 @@ def projection(record):
     rows = []
     for model, weights in {model: it["weights"] for model, it in runs}.items():
         for gpus in (8, 64, 512):
-            waits = fixed + each * gpus, (gpus // GPUS_A_HOST - 1) * 4 * weights / LINK_SPEED
+            waits = fixed + each * gpus, sends(gpus // GPUS_A_HOST) * 4 * weights / LINK_SPEED
             shares = (f"{work / (work + sum(waits)):.0%}" for work in WORK_SECONDS)
             rows.append([code(model), gpus, *(f"{1e3 * it:,.0f} ms" for it in waits), *shares])
     header = ["Model", "GPUs", "Coordinator", "Leader's row", *(f"{s:g} s" for s in WORK_SECONDS)]
