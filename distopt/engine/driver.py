@@ -25,7 +25,7 @@ from distopt.runtime.supervisor import Supervisor
 T = TypeVar("T")
 
 STEP_SECONDS = 0.25
-"""How long the coordinator works before it reports."""
+"""How long the coordinator works before it reports. Twice that for islands, which all wait."""
 
 
 class Driver(Generic[ProblemT]):
@@ -101,7 +101,8 @@ class Driver(Generic[ProblemT]):
             if self.signals.number:
                 stopped_by = "signal"
                 break
-            seconds = STEP_SECONDS if self.last.generation and not self.job.callbacks else 0
+            usual = STEP_SECONDS * min(len(self.sizes), 2)
+            seconds = usual if self.last.generation and not self.job.callbacks else 0
             step = self._work(run, lambda it: it.call(Coordinator.advance, seconds))  # noqa: B023
             partial = step.partial
             try:
