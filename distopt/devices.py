@@ -54,6 +54,17 @@ def cores() -> int:
     return max(1, int(min([allowed or 1, *cgroups.cpu_quotas()])))
 
 
+@contextmanager
+def more_threads(count: int) -> Iterator[None]:
+    """Let torch use at least so many."""
+    own = torch.get_num_threads()
+    torch.set_num_threads(max(own, count))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(own)
+
+
 def total_memory() -> int:
     """This machine's, or its container's."""
     return min([psutil.virtual_memory().total, *(limit for limit, _ in cgroups.memory_limits())])

@@ -18,7 +18,7 @@ from distopt.blocks.calibrate import find_mode, measure_basis
 from distopt.blocks.merge import Change
 from distopt.blocks.plan import NetworkTask
 from distopt.data import Batch, Source
-from distopt.devices import device_of, gpu_arithmetic, is_gpu, upload
+from distopt.devices import device_of, gpu_arithmetic, is_gpu, more_threads, upload
 from distopt.errors import InputError
 from distopt.evaluator.blocks import Block, Piece, PlainBlock, SwitchedBlock
 from distopt.evaluator.fused import FusedEvaluator, Traces
@@ -80,6 +80,17 @@ def _on_device(method: Method[P, T]) -> Method[P, T]:
     return attempts
 
 
+def _alone(method: Method[P, T]) -> Method[P, T]:
+    """As `_on_device`, with the cores of the host's other actors, which wait meanwhile."""
+
+    @wraps(method)
+    def borrowing(self: "NetworkProblem", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with more_threads(self._threads):
+            return _on_device(method)(self, *args, **kwargs)
+
+    return borrowing
+
+
 class NetworkProblem:
     """The base network, and the block and batch on which rows are scored as changes to it.
 
@@ -123,7 +134,7 @@ class NetworkProblem:
     @cached_property
     def refinement(self) -> Refinement:
         assert self.task.refiner
-        return Refinement(self.task.refiner, self.validator, self.train, self._threads, self._rank)
+        return Refinement(self.task.refiner, self.validator, self.train, self._rank)
 
     # On every worker.
 
@@ -238,19 +249,21 @@ class NetworkProblem:
         return None, [(outputs.cpu(), targets.cpu()) for outputs, targets in shares]
 
     @_on_device
-    def measure_basis(self, layer: int, visit: int) -> tuple[str | None, LayerBasis]:
+    def measure_basis(self, layer: int, visit: int, jobs: int = 1) -> tuple[str | None, LayerBasis]:
+        """So many workers are at such `jobs`, and they share the cores of those that wait."""
         plan, known = self.task.plans[layer], self.bases.get(layer)
         count = max(128, SAMPLES // plan.layer.positions) if plan.layer.weight else 64
         batch = self._calibration.batch(subseed(self.task.seed, "frames"), visit * SAMPLES, count)
         mode = known.mode if known else None
-        return measure_basis(self.task, plan, self.traces, batch, mode, self.tiling)
+        with more_threads(self._threads // jobs):
+            return measure_basis(self.task, plan, self.traces, batch, mode, self.tiling)
 
     def take_optimizer(self, state: dict[str, Any]) -> None:
         """The first worker's, which is the one that a checkpoint has."""
         self.refinement.trainer.forget()
         self.refinement.trainer.restore(state)
 
-    @_on_device
+    @_alone
     def train_from(self, model: MeanModel, limits: dict[str, Any]) -> tuple[int, MeanModel]:
         self.refinement.load(model)
         return self.refinement.train(**limits), self.refinement.model()
@@ -260,7 +273,7 @@ class NetworkProblem:
 
     # On the first worker, for the schedule.
 
-    @_on_device
+    @_alone
     def rescale(self) -> tuple[str | None, Network | None]:
         """A notice and the network, if its untrained weights do not suit the data's units."""
         if not (found := fit_to_units(self.validator, self.replica.weights())):
@@ -268,14 +281,14 @@ class NetworkProblem:
         notice = f"The initial weights were rescaled to the units of the {found[0]}."
         return notice, (found[1].cpu().numpy(), self.validator.buffers)
 
-    @_on_device
+    @_alone
     def validate(self, row: Tensor | None, factor: float) -> Metrics:
         """All three steps of a validation, where one worker does it all."""
         validator = self.validator
         contenders = validator.contenders(self._weights(row, factor))
         return validator.judge(contenders, [validator.predict_share(contenders, 0, 1)])
 
-    @_on_device
+    @_alone
     def contenders(self, row: Tensor | None, factor: float) -> tuple[None, Contenders]:
         return None, self.validator.contenders(self._weights(row, factor))
 
@@ -283,11 +296,11 @@ class NetworkProblem:
     def judge(self, contenders: Contenders, *shares: list[Examples]) -> Metrics:
         return self.validator.judge(contenders, shares)
 
-    @_on_device
+    @_alone
     def probe(self, row: Tensor | None, factor: float) -> float:
         return self.validator.probe(self._weights(row, factor))
 
-    @_on_device
+    @_alone
     def refine(
         self, row: Tensor | None, factor: float, turn: Turn, seconds: float, examples: float
     ) -> tuple[Handover, Network]:
@@ -297,7 +310,7 @@ class NetworkProblem:
         whole = self.refinement.trainer.length(turn.steps, turn.epochs, math.inf)
         return self.end_turn(None, steps, steps < whole)
 
-    @_on_device
+    @_alone
     def begin_turn(
         self,
         row: Tensor | None,
@@ -312,7 +325,7 @@ class NetworkProblem:
     def lend_optimizer(self) -> tuple[None, dict[str, Any]]:
         return None, self.refinement.trainer.state()
 
-    @_on_device
+    @_alone
     def end_turn(
         self, model: MeanModel | None, steps: int, cut_short: bool
     ) -> tuple[Handover, Network]:
@@ -321,7 +334,7 @@ class NetworkProblem:
         handover, weights = self.refinement.end(steps, cut_short)
         return handover, (weights.cpu().numpy(), self.validator.buffers)
 
-    @_on_device
+    @_alone
     def revalidate(self) -> tuple[bool, Metrics]:
         """Whether the best model scores differently now, and how it does."""
         return self.validator.revalidate(), self.validator.best_metrics
@@ -335,7 +348,7 @@ class NetworkProblem:
             self.validator.offer(saved)
         return self.validator.best, self.validator.summaries()
 
-    @_on_device
+    @_alone
     def test(self) -> Trained:
         validator, test = self.validator, self.task.data.test
         tested = validator.measure_best(test.to(self.device)) if test else {}

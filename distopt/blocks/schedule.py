@@ -195,8 +195,9 @@ class NetworkSchedule(Schedule):
             others = (at for at in reversed(range(len(self.plans))) if at not in stale)
             early = [at for at in others if self._basis_is_stale(at, 0.5)]
             stale += early[: self.width - 1]
+        measure, count = NetworkProblem.measure_basis, len(stale)
         jobs = [
-            workers.submit(nth % workers.size, NetworkProblem.measure_basis, at, state.visits[at])
+            workers.submit(nth % workers.size, measure, at, state.visits[at], count)
             for nth, at in enumerate(stale)
         ]
         for at, (notice, basis) in zip(stale, jobs, strict=True):

@@ -36,15 +36,13 @@ class MeanModel(NamedTuple):
 
 
 class Refinement:
-    """Trains the validator's replica, with `threads` while the host's other actors wait.
+    """Trains the validator's replica.
 
     A turn is `begin`, `train` and `end` on the first worker. Others may `train` beside it.
     """
 
-    def __init__(
-        self, refiner: Refiner, validator: Validator, train: Source, threads: int, rank: int
-    ) -> None:
-        self.validator, self.threads, task = validator, threads, validator.task
+    def __init__(self, refiner: Refiner, validator: Validator, train: Source, rank: int) -> None:
+        self.validator, task = validator, validator.task
         parameters = [validator.eval_model.parameters[name] for name in task.refined]
         objective, decay = task.refiner_objective, task.weight_decay
         self.trainer = Trainer(refiner, parameters, objective, decay, train, task.seed, rank)
@@ -72,13 +70,8 @@ class Refinement:
             if self.first and task.link_share is None:  # an average of sparse networks is dense
                 self.validator.average.add(model.weights())
 
-        threads = torch.get_num_threads()
-        torch.set_num_threads(max(threads, self.threads))
-        try:
-            with model.learning() as module, task.arithmetic(self.validator.val.device):
-                return self.trainer.train(module, average, **limits)
-        finally:
-            torch.set_num_threads(threads)
+        with model.learning() as module, task.arithmetic(self.validator.val.device):
+            return self.trainer.train(module, average, **limits)
 
     def end(self, steps: int, cut_short: bool) -> tuple[Handover, Tensor]:
         """The weights to go on from.
