@@ -13,8 +13,6 @@ from distopt.runtime.placement import ResourceRequest
 
 ACTOR_COST = 1e8
 """What each actor's messages add to a generation, in floating-point operations."""
-ISLAND_COST = 2e8
-"""The work in a stint that pays for one more island's message to the root."""
 MOST_ISLANDS = 64
 SMALLEST_ISLAND = 1 / 4
 """As a share of the default population."""
@@ -32,6 +30,9 @@ def request_for(settings: Settings, task: NetworkTask, total: bool) -> ResourceR
     assert settings.population
     islands = _plan_islands(settings, task, total)
     each = islands.sizes(settings.population, islands.most)[0]
+    cores = _useful_cores(each, task)
+    # Where candidates share most of a pass, one island gains as little from GPUs as from cores.
+    alone = cores if task.fused and not task.looped and not task.whole else None
     widest = max(plan.shape.width for plan in task.plans) * (1 if task.link_share is None else 2)
     weights = sum(p.numel() * p.element_size() for p in task.module.parameters())
     data = task.data
@@ -41,9 +42,9 @@ def request_for(settings: Settings, task: NetworkTask, total: bool) -> ResourceR
         device=settings.device,
         gpus=settings.gpus,
         hide_gpus=True,
-        useful_cores=islands.most * _useful_cores(each, task),
+        useful_cores=islands.most * cores,
         islands=islands,
-        useful_actors=islands.most if islands.most > 1 else None,
+        useful_actors=islands.most if islands.most > 1 else alone,
         threads=None if task.fused else 1,
         # Replicas, the best and the average, a tile of candidates, and an optimiser's state.
         actor_bytes=weights * (16 if task.refiner else 12) + 100_000_000,
@@ -72,7 +73,8 @@ def _plan_islands(settings: Settings, task: NetworkTask, total: bool) -> IslandP
     usual = task.usual_population(algorithm) * task.sizing.scale
     blocks = sum(it.layer.size / it.shape.width for it in task.plans)
     stint = algorithm.stint * _generation_work(usual, task)
-    bounds = [MOST_ISLANDS, blocks, stint / ISLAND_COST]
+    message = task.sizing.profile.generation_cost / 2  # that each island costs the root a round
+    bounds = [MOST_ISLANDS, blocks, stint / message]
     if total:
         bounds.append(population / max(algorithm.smallest, usual * SMALLEST_ISLAND))
     else:  # each island then adds to what a generation takes of these budgets

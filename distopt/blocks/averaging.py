@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distopt.algorithms.base import Turn
 from distopt.blocks.plan import NetworkTask
-from distopt.blocks.problem import Network, NetworkProblem
+from distopt.blocks.problem import Network, NetworkProblem, alone
 from distopt.population.dispatch import Dispatcher, Future
 from distopt.population.workers import RemoteValue
 from distopt.report import Handover
@@ -74,10 +74,10 @@ class Averaging:
         """As `NetworkProblem.refine`. A replica takes all the steps, or its share of epochs."""
         count, deadline = len(ranks), time.monotonic() + seconds
         epochs = turn.epochs and turn.epochs / count
-        length, model = workers.submit(0, NetworkProblem.begin_turn, *network, turn.steps, epochs)
-        optimizer = workers.submit(0, NetworkProblem.lend_optimizer)[1]
+        length, model = workers.submit(0, _begin_turn, *network, turn.steps, epochs)
+        optimizer = workers.submit(0, _lend_optimizer)[1]
         for rank, own in workers.spread(optimizer, ranks[1:]).items():
-            workers.ask(rank, NetworkProblem.take_optimizer, own.on_worker())
+            workers.ask(rank, _take_optimizer, own.on_worker())
         workers.flush()
         boost = min(math.sqrt(count), LARGEST_BOOST) if self.boosts and not turn.lr else 1.0
         affordable = max(1, math.ceil(min(length.value, examples / count / self.batch_size)))
@@ -87,7 +87,7 @@ class Averaging:
             limits: dict[str, Any] = {"steps": steps, "lr": turn.lr, "decay": turn.decay}
             limits |= {"done": done, "boost": boost, "seconds": deadline - time.monotonic()}
             jobs = {
-                rank: workers.submit(rank, NetworkProblem.train_from, own.on_worker(), limits)
+                rank: workers.submit(rank, _train_from, own.on_worker(), limits)
                 for rank, own in workers.spread(model, ranks).items()
             }
             model = _mean(workers, [(rank, trained) for rank, (_, trained) in jobs.items()])
@@ -108,7 +108,45 @@ def _mean(
     while len(models) > 1:
         pairs = zip(models[0::2], models[1::2], strict=False)
         models = [
-            (rank, workers.submit(rank, NetworkProblem.join, own.on_worker(), other.on_worker())[1])
+            (rank, workers.submit(rank, _join, own.on_worker(), other.on_worker())[1])
             for (rank, own), (_, other) in pairs
         ] + models[len(models) // 2 * 2 :]
     return models[0][1]
+
+
+# In the workers. A pair is a reply and a value for other workers.
+
+
+@alone
+def _begin_turn(
+    problem: NetworkProblem,
+    row: Tensor | None,
+    factor: float,
+    steps: int | None,
+    epochs: float | None,
+) -> tuple[int, MeanModel]:
+    """The steps of a whole turn that devices share, and the model that it starts from."""
+    problem.refinement.begin(problem.weights(row, factor))
+    return problem.refinement.trainer.length(steps, epochs, math.inf), problem.refinement.model()
+
+
+def _lend_optimizer(problem: NetworkProblem) -> tuple[None, dict[str, Any]]:
+    return None, problem.refinement.trainer.state()
+
+
+def _take_optimizer(problem: NetworkProblem, state: dict[str, Any]) -> None:
+    """The first worker's, which is the one that a checkpoint has."""
+    problem.refinement.trainer.forget()
+    problem.refinement.trainer.restore(state)
+
+
+@alone
+def _train_from(
+    problem: NetworkProblem, model: MeanModel, limits: dict[str, Any]
+) -> tuple[int, MeanModel]:
+    problem.refinement.load(model)
+    return problem.refinement.train(**limits), problem.refinement.model()
+
+
+def _join(problem: NetworkProblem, one: MeanModel, other: MeanModel) -> tuple[None, MeanModel]:
+    return None, one.joined(other)

@@ -2,7 +2,9 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property, wraps
 from statistics import NormalDist
@@ -64,7 +66,7 @@ class Trained(NamedTuple):
     test: Metrics
 
 
-def _on_device(method: Method[P, T]) -> Method[P, T]:
+def on_device(method: Method[P, T]) -> Method[P, T]:
     """Run in full float32, and again with smaller tiles for as long as memory runs out."""
 
     @wraps(method)
@@ -80,13 +82,13 @@ def _on_device(method: Method[P, T]) -> Method[P, T]:
     return attempts
 
 
-def _alone(method: Method[P, T]) -> Method[P, T]:
-    """As `_on_device`, with the cores of the host's other actors, which wait meanwhile."""
+def alone(method: Method[P, T]) -> Method[P, T]:
+    """As `on_device`, with the cores of the host's other actors, which wait meanwhile."""
 
     @wraps(method)
     def borrowing(self: "NetworkProblem", /, *args: P.args, **kwargs: P.kwargs) -> T:
         with more_threads(self._threads):
-            return _on_device(method)(self, *args, **kwargs)
+            return on_device(method)(self, *args, **kwargs)
 
     return borrowing
 
@@ -94,8 +96,7 @@ def _alone(method: Method[P, T]) -> Method[P, T]:
 class NetworkProblem:
     """The base network, and the block and batch on which rows are scored as changes to it.
 
-    Every worker has the same base. The first also keeps the best model.
-    Where a method takes a
+    Every worker has the same base. The first also keeps the best model. Where a method takes a
     `row` and a `factor`, it works on the base plus that multiple of the row, if there is one.
     """
 
@@ -165,14 +166,21 @@ class NetworkProblem:
         if not old or (old.island, old.cursor) != (stint.island, stint.cursor):
             self.seek(stint.cursor)
 
-    @_on_device
-    def glance(self, stint: Stint) -> float:
+    @on_device
+    def glance(self, stint: Stint) -> float | None:
         """The base network's loss on a few examples, which are the island's for good."""
         if stint.island not in self._glances:
             seed = subseed(self.task.seed, "glance", stint.island)
             self._glances[stint.island] = self.train.batch(seed, 0, GLANCE)
         batch = self._glances[stint.island]
-        return float(self.task.objective(outputs_of(self.replica.module, batch), batch.targets))
+        outputs = outputs_of(self.replica.module, batch)
+        # So few may not suit the user's loss, as when they lack a class. This is only for the logs.
+        with (
+            suppress(ValueError, ArithmeticError, InputError),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            return float(self.task.objective(outputs, batch.targets))
+        return None
 
     def change(self, stint: Stint, row: Tensor) -> Change:
         """A row of an island's block, in its layer's basis."""
@@ -180,7 +188,7 @@ class NetworkProblem:
         units, chosen = basis.place(plan.layer, plan.shape, self.task.seed, stint.visit)
         return Change(stint.layer, units, chosen, row.cpu().numpy().reshape(len(units), -1))
 
-    @_on_device
+    @on_device
     def score(self, rows: Tensor) -> Tensor:
         with self.task.arithmetic(self.device):
             evaluator, batch = self.evaluator()
@@ -241,14 +249,14 @@ class NetworkProblem:
 
     # On any worker, for the schedule. A pair is a reply and a value for other workers.
 
-    @_on_device
+    @on_device
     def predict_share(
         self, contenders: Contenders, rank: int, ranks: int
     ) -> tuple[None, list[Examples]]:
         shares = self.validator.predict_share(contenders, rank, ranks)
         return None, [(outputs.cpu(), targets.cpu()) for outputs, targets in shares]
 
-    @_on_device
+    @on_device
     def measure_basis(self, layer: int, visit: int, jobs: int = 1) -> tuple[str | None, LayerBasis]:
         """So many workers are at such `jobs`, and they share the cores of those that wait."""
         plan, known = self.task.plans[layer], self.bases.get(layer)
@@ -258,22 +266,9 @@ class NetworkProblem:
         with more_threads(self._threads // jobs):
             return measure_basis(self.task, plan, self.traces, batch, mode, self.tiling)
 
-    def take_optimizer(self, state: dict[str, Any]) -> None:
-        """The first worker's, which is the one that a checkpoint has."""
-        self.refinement.trainer.forget()
-        self.refinement.trainer.restore(state)
-
-    @_alone
-    def train_from(self, model: MeanModel, limits: dict[str, Any]) -> tuple[int, MeanModel]:
-        self.refinement.load(model)
-        return self.refinement.train(**limits), self.refinement.model()
-
-    def join(self, one: MeanModel, other: MeanModel) -> tuple[None, MeanModel]:
-        return None, one.joined(other)
-
     # On the first worker, for the schedule.
 
-    @_alone
+    @alone
     def rescale(self) -> tuple[str | None, Network | None]:
         """A notice and the network, if its untrained weights do not suit the data's units."""
         if not (found := fit_to_units(self.validator, self.replica.weights())):
@@ -281,51 +276,36 @@ class NetworkProblem:
         notice = f"The initial weights were rescaled to the units of the {found[0]}."
         return notice, (found[1].cpu().numpy(), self.validator.buffers)
 
-    @_alone
+    @alone
     def validate(self, row: Tensor | None, factor: float) -> Metrics:
         """All three steps of a validation, where one worker does it all."""
         validator = self.validator
-        contenders = validator.contenders(self._weights(row, factor))
+        contenders = validator.contenders(self.weights(row, factor))
         return validator.judge(contenders, [validator.predict_share(contenders, 0, 1)])
 
-    @_alone
+    @alone
     def contenders(self, row: Tensor | None, factor: float) -> tuple[None, Contenders]:
-        return None, self.validator.contenders(self._weights(row, factor))
+        return None, self.validator.contenders(self.weights(row, factor))
 
-    @_on_device
+    @on_device
     def judge(self, contenders: Contenders, *shares: list[Examples]) -> Metrics:
         return self.validator.judge(contenders, shares)
 
-    @_alone
+    @alone
     def probe(self, row: Tensor | None, factor: float) -> float:
-        return self.validator.probe(self._weights(row, factor))
+        return self.validator.probe(self.weights(row, factor))
 
-    @_alone
+    @alone
     def refine(
         self, row: Tensor | None, factor: float, turn: Turn, seconds: float, examples: float
     ) -> tuple[Handover, Network]:
         """A whole turn, on this device."""
-        self.refinement.begin(self._weights(row, factor))
+        self.refinement.begin(self.weights(row, factor))
         steps = self.refinement.train(**asdict(turn), seconds=seconds, examples=examples)
         whole = self.refinement.trainer.length(turn.steps, turn.epochs, math.inf)
         return self.end_turn(None, steps, steps < whole)
 
-    @_alone
-    def begin_turn(
-        self,
-        row: Tensor | None,
-        factor: float,
-        steps: int | None,
-        epochs: float | None,
-    ) -> tuple[int, MeanModel]:
-        """The steps of a whole turn that devices share, and the model that it starts from."""
-        self.refinement.begin(self._weights(row, factor))
-        return self.refinement.trainer.length(steps, epochs, math.inf), self.refinement.model()
-
-    def lend_optimizer(self) -> tuple[None, dict[str, Any]]:
-        return None, self.refinement.trainer.state()
-
-    @_alone
+    @alone
     def end_turn(
         self, model: MeanModel | None, steps: int, cut_short: bool
     ) -> tuple[Handover, Network]:
@@ -334,21 +314,21 @@ class NetworkProblem:
         handover, weights = self.refinement.end(steps, cut_short)
         return handover, (weights.cpu().numpy(), self.validator.buffers)
 
-    @_alone
+    @alone
     def revalidate(self) -> tuple[bool, Metrics]:
         """Whether the best model scores differently now, and how it does."""
         return self.validator.revalidate(), self.validator.best_metrics
 
     # On the first worker, for the driver.
 
-    @_on_device
+    @on_device
     def export(self, saved: dict[str, Tensor] | None) -> tuple[dict[str, Tensor], Summaries]:
         """The best model, which is the `saved` one if that validates better."""
         if saved:
             self.validator.offer(saved)
         return self.validator.best, self.validator.summaries()
 
-    @_alone
+    @alone
     def test(self) -> Trained:
         validator, test = self.validator, self.task.data.test
         tested = validator.measure_best(test.to(self.device)) if test else {}
@@ -413,7 +393,7 @@ class NetworkProblem:
         if self.first and not self.task.whole:
             self.validator.average.add(self.replica.weights())
 
-    def _weights(self, row: Tensor | None, factor: float) -> Tensor:
+    def weights(self, row: Tensor | None, factor: float) -> Tensor:
         if row is None:
             return self.replica.weights()
         with perturbed(self.replica.parameters, self.block, row * factor):

@@ -32,18 +32,20 @@ class IslandSchedule(BlockSchedule):
     """
 
     def attach(self, islands: Islands[BlockIsland], sizes: list[int]) -> None:
-        self.islands, self.sizes, self.width = islands, sizes, len(sizes)
+        self.islands, self.sizes, self.island_count = islands, sizes, len(sizes)
         self.answers: list[Change | None] | None = None
         """Those that came with the round's last leg."""
         self.wanted: Turn | None = None
-        self.validation_cost += 3 * (self.width - 1) * self.profile.generation_cost
+        self.validation_cost += 3 * (self.island_count - 1) * self.profile.generation_cost
 
     def stints(self) -> list[Stint]:
         """Of the open round."""
         state, plan, at = self.state, self.plan, self.state.layer
         assert at is not None
-        visit, cursor = state.visits[at] - self.width, state.cursor - plan.batch_size
-        return [Stint(it, at, visit + it, cursor, plan.shape.width) for it in range(self.width)]
+        visit, cursor = state.visits[at] - self.island_count, state.cursor - plan.batch_size
+        return [
+            Stint(it, at, visit + it, cursor, plan.shape.width) for it in range(self.island_count)
+        ]
 
     def pending(self) -> Change | None:
         """The merge of the answers so far."""
@@ -65,14 +67,16 @@ class IslandSchedule(BlockSchedule):
         assert at is not None
         self._measure_bases(pop, at)
         state.layer, plan, pop.age, self.answers = at, self.plans[at], 0, None
-        state.visits[at] += self.width
+        state.visits[at] += self.island_count
         pop.step = self._step()
         state.uses = 1 if new_batch else state.uses + 1
-        uses = min(plan.blocks, max(1, BLOCKS_A_VISIT // self.width))
+        uses = min(plan.blocks, max(1, BLOCKS_A_VISIT // self.island_count))
         state.again = at if state.uses < uses else None
         if new_batch:
             state.cursor += plan.batch_size
-            passes = self.width * uses / plan.blocks  # so that the layer keeps its share of rounds
+            passes = (
+                self.island_count * uses / plan.blocks
+            )  # so that the layer keeps its share of rounds
             self._spend(passes * SHARED_PASS * self.forward_cost * plan.batch_size)
 
     def _own_turn(self, pop: Population) -> Turn | None:
@@ -163,11 +167,8 @@ class RootCoordinator(Coordinator):
 
     def _leg_length(self) -> int:
         """It ends where the root may have something to do, so it changes no result."""
-        budget, generation, handover = (
-            self.budget,
-            self.meter.last.generation,
-            self.schedule.handover,
-        )
+        budget, handover = self.budget, self.schedule.handover
+        generation = self.meter.last.generation
         if budget.evaluations or budget.examples or self.algorithm.refiner:
             return 1
         ends = [LONGEST_LEG, self.algorithm.stint - self.pop.age]
@@ -206,9 +207,8 @@ def _pool(report: Report, parts: tuple[Report, ...]) -> None:
         setattr(report, name, _mean([getattr(it, name) for it in parts]))
     for name in ("exploration", "intensification"):
         moves = [getattr(it, name) for it in parts]
-        setattr(
-            report, name, Moves(sum(it.tried for it in moves), sum(it.improved for it in moves))
-        )
+        tried, improved = sum(it.tried for it in moves), sum(it.improved for it in moves)
+        setattr(report, name, Moves(tried, improved))
     for name in dict.fromkeys(name for it in parts for name in it.extra):
         values = [it.extra[name] for it in parts if name in it.extra]
         report.extra[name] = sum(values) / len(values)

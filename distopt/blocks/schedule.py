@@ -55,8 +55,7 @@ class NetworkSchedule(Schedule):
         self.gradient_batch, self.averaging = task.gradient_batch, Averaging.of(task)
         self.usual_population = task.usual_population(algorithm)
         self.state = SearchState.start(len(self.plans))
-        self.width = 1
-        """The islands."""
+        self.island_count = 1
         self._notices: list[Future[str | None]] = []  # they arrive once the generation has scored
 
     @abstractmethod
@@ -96,7 +95,7 @@ class NetworkSchedule(Schedule):
         self._notices.clear()
         scored, state.evaluations = pop.evaluations - state.evaluations, pop.evaluations
         self._spend(
-            scored * plan.batch_size * plan.cost + self.width * self.profile.generation_cost
+            scored * plan.batch_size * plan.cost + self.island_count * self.profile.generation_cost
         )
         report.examples += scored * min(plan.batch_size, self.train_size)
         self._spend(self._count_gradients(report, pop.gradient_steps))
@@ -135,7 +134,7 @@ class NetworkSchedule(Schedule):
             self._close_block(pop, answer, 1.0)
         if pending:
             pop.dispatcher.broadcast(NetworkProblem.merge, Change(*pending))
-        if state.uses or self.width > 1:
+        if state.uses or self.island_count > 1:
             state.layer = state.again = state.merged = None
             state.uses = 0
             pop.reset(0)
@@ -169,7 +168,7 @@ class NetworkSchedule(Schedule):
     def _next_layer(self, pop: Population) -> int:
         state, candidates = self.state, self._island_size(pop) * self.algorithm.stint
         return next_layer(
-            self.plans, state.visits, state.work, self.profile, candidates, self.width
+            self.plans, state.visits, state.work, self.profile, candidates, self.island_count
         )
 
     def _keep_block(self, pop: Population) -> None:
@@ -191,10 +190,10 @@ class NetworkSchedule(Schedule):
         """If it is stale. So that no island waits, the others measure those that soon will be."""
         state, workers = self.state, pop.dispatcher
         stale = [needed] if self._basis_is_stale(needed, 1.0) else []
-        if stale and self.width > 1 and sum(state.visits) >= self.profile.head_start:
+        if stale and self.island_count > 1 and sum(state.visits) >= self.profile.head_start:
             others = (at for at in reversed(range(len(self.plans))) if at not in stale)
             early = [at for at in others if self._basis_is_stale(at, 0.5)]
-            stale += early[: self.width - 1]
+            stale += early[: self.island_count - 1]
         measure, count = NetworkProblem.measure_basis, len(stale)
         jobs = [
             workers.submit(nth % workers.size, measure, at, state.visits[at], count)
@@ -217,7 +216,9 @@ class NetworkSchedule(Schedule):
         passes = 4 * self.forward_cost * (500 + SAMPLES / layer.positions)
         whitening = 24 * SAMPLES * layer.fan_in * min(layer.fan_in, RANK)
         cost = passes + whitening + self.profile.basis_cost
-        return own_since >= share * max(min(BASIS_INTERVAL * self.width * cost, own), own / 10)
+        return own_since >= share * max(
+            min(BASIS_INTERVAL * self.island_count * cost, own), own / 10
+        )
 
     def _step(self) -> float:
         return self.algorithm.step * self._decay() * self.state.step_scale

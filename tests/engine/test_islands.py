@@ -255,3 +255,15 @@ def test_a_layer_whose_stint_is_dear_waits_until_the_run_can_afford_it():
         work[at] += 384 * plans[at].cost * plans[at].batch_size
         assert work[at] < 3 * plans[at].share * sum(work) + 1e11
     assert len(set(order)) >= 3
+
+
+def test_a_loss_that_fails_on_few_examples_costs_only_the_merges_gain():
+    def loss(outputs, targets):
+        calls.append(len(targets))
+        if len(targets) < 32 and 32 in calls:
+            raise ValueError("Only one class is present.")
+        return nn.functional.cross_entropy(outputs, targets)
+
+    calls = []
+    result = fit(loss=loss, algorithm="es", generations=5, **THREE)
+    assert result.generations == 5 and not any("merge_gain" in line for line in result.history)

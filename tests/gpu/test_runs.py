@@ -96,6 +96,14 @@ def test_every_way_to_search(layers, settings):
     assert is_true_and_better(fit(model, layers=layers, **given | settings), model)
 
 
+@pytest.mark.parametrize("actors", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_islands_with_a_refiner(actors, cluster):
+    refiner = distopt.Refiner(when=7, steps=20)
+    given = {"islands": 3, "population": 24, "actors": actors, "refiner": refiner}
+    result = fit(normed(), COLOUR[0], val=COLOUR[1], generations=9, **given)
+    assert result.islands == 3 and is_true_and_better(result, normed(), COLOUR[1])
+
+
 def weighted(place):
     weights = torch.tensor([1.0, 2.0, 3.0]).to(place)
     return lambda outputs, targets: F.cross_entropy(outputs, targets, weights)
