@@ -1,6 +1,8 @@
 """Keeps a run's `model.safetensors` the best model that the run has ever had."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from distopt.blocks.plan import NetworkTask
@@ -45,23 +47,24 @@ class Exporter(Hooks[NetworkProblem]):
         self.folder.remove_result()  # first, or a kill would leave it beside a new budget
         self.folder.write_config(self.config)
 
-    def on_checkpoint(self, run: Run[NetworkProblem], generation: int) -> None:
-        if self.folder.is_temporary:
-            return
+    def on_checkpoint(self, run: Run[NetworkProblem], generation: int) -> Callable[[], None]:
+        if self.folder.is_temporary or (not generation and self.folder.has_model()):
+            return lambda: None
         if generation:
-            self.log.summaries(generation, self._export(run))
-        elif not self.folder.has_model():
-            self._write(tensor_state(self.task.module))
-            self.knows_saved = True
+            state, summaries = self._best(run)
+            self.log.summaries(generation, summaries)
+        else:
+            state, self.knows_saved = tensor_state(self.task.module), True
+        return partial(self._write, state)
 
     def on_end(self, run: Run[NetworkProblem]) -> None:
         self.trained = problem_of(run.workers[0]).call(NetworkProblem.test)
 
     def on_abort(self, run: Run[NetworkProblem]) -> None:
         if not self.folder.is_temporary:
-            self._export(run)
+            self._write(self._best(run)[0])
 
-    def _export(self, run: Run[NetworkProblem]) -> Summaries:
+    def _best(self, run: Run[NetworkProblem]) -> tuple[dict[str, Any], Summaries]:
         saved = None
         if not self.knows_saved and self.folder.has_model():
             try:
@@ -70,8 +73,7 @@ class Exporter(Hooks[NetworkProblem]):
                 self.progress.notice(f"{damage} It is replaced by the run's best model.")
         state, summaries = problem_of(run.workers[0]).call(NetworkProblem.export, saved)
         self.knows_saved = True
-        self._write(state)
-        return summaries
+        return state, summaries
 
     def _write(self, state: dict[str, Any]) -> None:
         self.folder.write_model(state, {"schema": self.task.data.schema.model_dump_json()})

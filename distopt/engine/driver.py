@@ -1,7 +1,8 @@
 """The loop in the user's process: it asks for generations, and records and saves them."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
@@ -26,6 +27,8 @@ T = TypeVar("T")
 
 STEP_SECONDS = 0.25
 """How long the coordinator works before it reports. Twice that for islands, which all wait."""
+BACKGROUND_BYTES = 1 << 29
+"""A larger checkpoint is not held in memory whole, but written part by part as the actors wait."""
 
 
 class Driver(Generic[ProblemT]):
@@ -56,11 +59,15 @@ class Driver(Generic[ProblemT]):
         """The last generation that this driver has ever reached, and the last that it saved."""
         self.called_off: int | None = None
         """The generation at which a callback asked to stop. New workers stop there too."""
+        self._writer = ThreadPoolExecutor(1, "distopt-checkpoint")
+        self._writing: Future[None] | None = None
 
     def run(self) -> str:
         """Returns what stopped the run."""
         try:
-            return self.supervisor.run(self.job.make_worker, self._lead, self.job.make_coordinator)
+            with self._writer:
+                job = self.job
+                return self.supervisor.run(job.make_worker, self._lead, job.make_coordinator)
         except Interrupted:
             return "signal"
 
@@ -78,6 +85,7 @@ class Driver(Generic[ProblemT]):
 
     def _restore(self, run: Run[ProblemT]) -> None:
         interruptible = self.signals.interruptible
+        self._await_writing()
         if checkpoint := latest_checkpoint(self.folder, self.progress.notice):
             own: Any = checkpoint.read("run")
             self.supervisor.recoveries = max(self.supervisor.recoveries, own["recoveries"])
@@ -91,7 +99,8 @@ class Driver(Generic[ProblemT]):
         self.log.rewind(self.last.generation)
         if not checkpoint and not self.folder.is_temporary:
             # So a folder with a model and no checkpoint has lost them, and is not one just begun.
-            self._checkpoint(run)
+            self._write(self._parts(run), 0)
+            self.hooks.on_checkpoint(run, 0)()
 
     def _advance(self, run: Run[ProblemT]) -> str | None:
         """Run generations and save them. Returns what stopped the run, unless it is to grow."""
@@ -114,11 +123,14 @@ class Driver(Generic[ProblemT]):
                 raise
             self.hooks.on_progress(run)
             leaving = not stopped_by and self.supervisor.has_grown()
-            due = leaving or step.save or self.timer.due(self.supervisor.recoveries)
-            if due and not stopped_by:
-                self._save(run)
+            if self._writing and self._writing.done():
+                self._await_writing()
+            due = not self._writing and self.timer.due(self.supervisor.recoveries)
+            if (due or leaving or step.save) and not stopped_by:
+                self._save(run, self._may_save_in_background())
             if leaving:
                 return None
+        self._await_writing()
         # The checkpoint comes first: a resumed run goes on as if this one had not ended.
         if not partial and not self.folder.is_temporary:
             self._save(run)
@@ -132,7 +144,7 @@ class Driver(Generic[ProblemT]):
             if report.generation and report.actor_seconds:  # one from a checkpoint is in the log
                 self.log.write(report)
                 self.progress.update(report)
-            self.hooks.on_checkpoint(run, report.generation)
+            self.hooks.on_checkpoint(run, report.generation)()
         if report.generation:
             self.signals.interruptible(self.hooks.on_end, run)
         self.last, self.findings = report, run.coordinator.call(Coordinator.findings)
@@ -148,6 +160,7 @@ class Driver(Generic[ProblemT]):
 
     def _salvage(self, run: Run[ProblemT]) -> None:
         with suppress(DistoptError, Interrupted):  # what led here is the thing to report
+            self._await_writing()
             self.signals.interruptible(self.hooks.on_abort, run)
 
     def _record(self, reports: list[Report]) -> str | None:
@@ -167,21 +180,49 @@ class Driver(Generic[ProblemT]):
                     self.called_off = report.generation
         return "callback" if self.last.generation == self.called_off else None
 
-    def _save(self, run: Run[ProblemT]) -> None:
+    def _save(self, run: Run[ProblemT], background: bool = False) -> None:
+        """In the `background`, the actors wait only until all has been fetched from them."""
         if self.folder.is_temporary and self.job.request.actors == 0:
             return  # nothing could be lost but the process that would read it
-        with self.timer.saving():
-            self._checkpoint(run)
+        self._await_writing()
+        with ExitStack() as timing:
+            timing.enter_context(self.timer.saving())
+            if not background:
+                self._write(self._parts(run), self.last.generation)
+                self.hooks.on_checkpoint(run, self.last.generation)()
+                return
+            parts, generation = list(self._parts(run)), self.last.generation
+            export, timed = self.hooks.on_checkpoint(run, generation), timing.pop_all()
 
-    def _checkpoint(self, run: Run[ProblemT]) -> None:
+        def write() -> None:
+            with timed:
+                self._write(parts, generation)
+                export()
+
+        self._writing = self._writer.submit(write)
+
+    def _parts(self, run: Run[ProblemT]) -> Iterator[tuple[str, Any]]:
         self.log.flush()
         own = {"recoveries": self.supervisor.recoveries, "fingerprint": self.fingerprint}
-        generation = self.last.generation
-        save_checkpoint(self.folder, generation, chain([("run", own)], snapshot.parts(run)))
+        return chain([("run", own)], snapshot.parts(run))
+
+    def _write(self, parts: Iterable[tuple[str, Any]], generation: int) -> None:
+        save_checkpoint(self.folder, generation, parts)
         if generation != self.saved:
             self.saved = generation
             self.supervisor.note_progress()
-        self.hooks.on_checkpoint(run, generation)
+
+    def _await_writing(self) -> None:
+        """Raises what went wrong in the background."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _may_save_in_background(self) -> bool:
+        """Not where a callback might read the folder, or the parts are the run's own memory."""
+        request = self.job.request
+        size = sum(self.sizes) * request.agent_bytes + request.actor_bytes
+        return request.actors != 0 and not self.job.callbacks and size <= BACKGROUND_BYTES
 
 
 def asks_to_stop(callbacks: Sequence[Callable[[Report], Any]], report: Report) -> bool:

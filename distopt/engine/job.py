@@ -83,8 +83,12 @@ class Hooks(Generic[ProblemT]):
     def on_progress(self, run: Run[ProblemT]) -> None:
         """Some generations have ended."""
 
-    def on_checkpoint(self, run: Run[ProblemT], generation: int) -> None:
-        """A checkpoint has been written, or the run has settled on its result."""
+    def on_checkpoint(self, run: Run[ProblemT], generation: int) -> Callable[[], None]:
+        """A checkpoint has been taken, or the run has settled on its result.
+
+        Returns what is to be written after it, perhaps from another thread.
+        """
+        return lambda: None
 
     def on_end(self, run: Run[ProblemT]) -> None:
         """The run is over, after at least one generation."""

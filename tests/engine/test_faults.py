@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import threading
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -11,13 +12,14 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import distopt
-from distopt.engine import snapshot
+from distopt.engine import driver, snapshot
 from distopt.engine.coordinator import Coordinator
 from distopt.evaluator.fused import FusedEvaluator
 from distopt.population.workers import deal
 from distopt.runtime import supervisor
 from distopt.runtime.cluster import Cluster
 from tests.engine.hazards import Trap, die, run_out_of_memory, stumble
+from tests.engine.watch import saving_every, settles
 from tests.helpers import fit, resume, same_weights, tiny_cnn, trace
 
 # A block lasts four generations.
@@ -195,3 +197,22 @@ def test_tiles_shrink_until_they_fit_in_memory(monkeypatch):
     torch.testing.assert_close(result.model.state_dict(), expected.model.state_dict())
     with pytest.raises(distopt.RunError, match="no memory left for one candidate"):
         fit_within(0)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_actors_go_on_while_a_checkpoint_is_written(cluster, executors, tmp_path, fails):
+    save, reached = driver.save_checkpoint, []
+
+    def slow(folder, generation, parts):
+        if generation == 1:
+            lines = folder.storage.read
+            reached.append(settles(lambda: lines("metrics.jsonl").count(b"\n"), 16))
+            if fails:
+                raise distopt.RunError("Cannot write: the disk is full.")
+        save(folder, generation, parts)
+
+    outcome = pytest.raises(distopt.RunError, match="disk is full") if fails else nullcontext()
+    with saving_every(1), mock.patch.object(driver, "save_checkpoint", slow), outcome:
+        assert_undisturbed(fit(actors=2, out=tmp_path / "run", **EXACT))
+    assert reached == [16]
+    assert_undisturbed(resume(tmp_path / "run", actors=0))
