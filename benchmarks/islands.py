@@ -1,6 +1,7 @@
 """What more hardware buys on Fashion-MNIST. Every run has a fresh process, and goes alone.
 
 cores        Two actors on two cores, against actors=0 on one.
+ceiling      Two separate runs on two cores, against one.
 generations  Many islands against one, by generations to the same validation loss.
 simulation   Many actors on real Ray, whose scoring is replaced by a sleep.
 """
@@ -8,6 +9,7 @@ simulation   Many actors on real Ray, whose scoring is replaced by a sleep.
 import argparse
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,7 +30,7 @@ SIX = ("ga", "pso", "wolf", "elephant", "annealing", "es")
 MODELS = {"cnn-small": "cnn-small", "resnet8": networks.resnet8, "vgg-small": "vgg-small"}
 SOONER = 0.6
 """Two actors get this share of the one core's seconds."""
-FEWER = {8: 6, 32: 16}
+FEWER = {1: 1, 8: 6, 32: 16}
 """So many islands get this many times fewer generations than one."""
 
 
@@ -76,12 +78,27 @@ def two_cores(args, model, algorithm, seed):
     }
 
 
+def ceiling(args):
+    """The work of two separate runs side by side over that of one: all that two cores give."""
+
+    def rate(core):
+        os.sched_setaffinity(0, {core})
+        given = {"data": args.data, "actors": 0, "seconds": args.seconds / 6}
+        return isolated(train, "cnn-small", 0, **given)["flops_a_second"]
+
+    cores, ratios = sorted(os.sched_getaffinity(0))[:2], []
+    for _ in args.seeds:
+        with ThreadPoolExecutor(2) as pool:
+            alone = pool.submit(rate, cores[0]).result()
+            ratios.append(sum(pool.map(rate, cores)) / alone)
+    return {"ratios": ratios}
+
+
 def many_islands(args, model, algorithm, seed):
     run = partial(isolated, train, model, 0, data=args.data, algorithm=algorithm, seed=seed)
     return {
-        str(count): run(actors=0, islands=count, generations=args.generations // fewer)
-        for count, fewer in {1: 1, **FEWER}.items()
-        if count in (1, *args.islands)
+        str(count): run(actors=0, islands=count, generations=args.generations // FEWER[count])
+        for count in args.islands
     }
 
 
@@ -119,7 +136,7 @@ def main(words=None):
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("part", choices=("cores", "generations", "simulation"))
+    parser.add_argument("part", choices=("cores", "ceiling", "generations", "simulation"))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["cnn-small", "resnet8"])
     parser.add_argument("--algorithms", nargs="+", help="such as es, or pso+adam")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])  # 0 was for tuning
@@ -130,9 +147,12 @@ def main(words=None):
     parser.add_argument("--results", type=Path, default=record.RESULTS)
     args = parser.parse_args(words)
     record.RESULTS = args.results
+    if args.part == "ceiling":
+        print(merge("islands", "ceiling", "cnn-small", ceiling(args)))
+        return
     if args.part == "simulation":
         for count in args.islands:
-            figures = isolated(simulate, args.data, count, args.generations // 8)
+            figures = isolated(simulate, args.data, count, args.generations // 6)
             print(merge("islands", "simulation", str(count), figures)[str(count)], flush=True)
         return
     measure, usual = (two_cores, ["pso"]) if args.part == "cores" else (many_islands, SIX)
@@ -140,7 +160,8 @@ def main(words=None):
         for model in args.models:
             for algorithm in args.algorithms or usual:
                 runs, case = measure(args, model, algorithm, seed), f"{model}/{algorithm}/{seed}"
-                merge("islands", args.part, case, runs)
+                earlier = (record.load("islands") or {}).get(args.part, {}).get(case, {})
+                merge("islands", args.part, case, earlier | runs)
                 for name, run in runs.items():
                     print(case, name, {key: run[key] for key in run if key != "curve"}, flush=True)
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-OVERLAP = 0.15
+SATURATION = 3.5
 """Islands that move the same direction of a layer's input mostly mend the same error, and their
-sum would overshoot. So n of them count as n / (1 + OVERLAP (n - 1))."""
+sum would overshoot. So two of them count nearly in full, and any number as at most this many."""
 
 
 class Change(NamedTuple):
@@ -29,5 +29,5 @@ def merge(answers: Sequence[tuple[Change, float]]) -> Change:
         cells = np.ix_(units.searchsorted(answer.units), columns)
         total[cells] += factor * np.nan_to_num(answer.values, posinf=0, neginf=0)
         movers[columns] += 1
-    total /= 1 + OVERLAP * (movers - 1)
+    total /= np.sqrt(1 + (movers**2 - 1) / SATURATION**2)
     return Change(answers[0][0].layer, units, directions, total.astype(np.float32))

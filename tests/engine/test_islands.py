@@ -20,7 +20,7 @@ from distopt.algorithms.operators import wander
 from distopt.api.config import from_config
 from distopt.api.prepare import prepare
 from distopt.api.settings import Settings
-from distopt.blocks.merge import OVERLAP, Change, merge
+from distopt.blocks.merge import SATURATION, Change, merge
 from distopt.blocks.plan import next_layer
 from distopt.blocks.problem import NetworkProblem
 from distopt.cli.doctor import doctor
@@ -143,7 +143,7 @@ def test_a_merge_is_the_sum_damped_by_how_many_moved_each_direction(count, seed)
         movers[chosen] += 1
     merged, found = merge(answers), np.zeros_like(total)
     found[np.ix_(merged.units, merged.directions)] = merged.values
-    assert np.allclose(found, total / (1 + OVERLAP * (movers - 1)), atol=1e-6)
+    assert np.allclose(found, total / np.sqrt(1 + (movers**2 - 1) / SATURATION**2), atol=1e-6)
 
 
 def test_a_merge_of_one_answer_moves_the_weights_as_a_commit_does():

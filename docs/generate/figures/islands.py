@@ -6,7 +6,7 @@ from statistics import mean
 import numpy as np
 
 from distopt.population.islands import expected_gain
-from docs.generate.markdown import code, table
+from docs.generate.markdown import code, span, table
 
 TITLES = {"resnet8": "ResNet-8"}
 
@@ -54,6 +54,10 @@ def two_cores(record):
     ]
     header = ["Model", "Algorithm", "Seeds", "Work a second, two over one", "Busy"]
     return {"table": table([*header, "Loss on one core", "Loss on two"], rows)}
+
+
+def ceiling(record):
+    return span(record.figures["ceiling"]["cnn-small"]["ratios"], ".2f")
 
 
 def generations(record):
