@@ -46,7 +46,7 @@ class Report:
     islands: list[float | None] = field(default_factory=list)
     """With several islands: the best loss of each. The three above are then their means."""
     merge_gain: float | None = None
-    """What the merge before this generation gained, on a few fixed training examples."""
+    """What a merge gained on a few fixed training examples: the mean since the last such figure."""
     block: str | None = None
     """The layer that was searched."""
     step: float | None = None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from distopt.algorithms.base import Turn
 from distopt.blocks.merge import Change, merge
-from distopt.blocks.problem import NetworkProblem, Stint
+from distopt.blocks.problem import GLANCE, NetworkProblem, Stint
 from distopt.blocks.schedule import SHARED_PASS, BlockSchedule
 from distopt.blocks.stint import BlockIsland, Leg, LegResult
 from distopt.engine.coordinator import Coordinator
@@ -20,6 +20,10 @@ from distopt.report import Moves, Report, sign
 
 LONGEST_LEG = 8
 """Generations between two messages to an island."""
+GLANCING = 4
+"""The islands that measure what merges have gained."""
+GLANCE_INTERVAL = 150
+"""An island's work between two such measurements, as a multiple of one."""
 BLOCKS_A_VISIT = 8
 """The last layer stays for several rounds on the same batches only up to so many blocks in all.
 By then it has caught up with the layers before it."""
@@ -55,6 +59,20 @@ class IslandSchedule(BlockSchedule):
         factors = [self._inherit(self.plan, size) for size in self.sizes]
         given = [(it, factor) for it, factor in zip(answers, factors, strict=True) if it]
         return merge(given) if given else None
+
+    def glance_is_due(self) -> bool:
+        glanced, cost = self.state.glanced, SHARED_PASS * self.forward_cost * GLANCE
+        due = GLANCE_INTERVAL * cost * self.island_count
+        return not glanced or self.state.total - glanced[0] >= due
+
+    def merge_gain(self, loss: float | None) -> float | None:
+        """The mean gain of the merges since the last glance, from this one's loss."""
+        state = self.state
+        old, state.glanced = state.glanced, (state.total, sum(state.visits), loss)
+        if not old or old[2] is None or loss is None:
+            return None
+        merges = (sum(state.visits) - old[1]) / self.island_count
+        return sign(self.maximize) * (old[2] - loss) / merges
 
     def forget_losses(self, pop: Population) -> None:
         self.islands.each(BlockIsland.expire)
@@ -141,14 +159,15 @@ class RootCoordinator(Coordinator):
         pop.generation = report.generation
         schedule.before(pop, report)
         count = 1 if single else self._leg_length()
-        results = self.islands.call(self._legs(count, opens))
+        glances = opens and schedule.glance_is_due()
+        results = self.islands.call(self._legs(count, opens, glances))
         complete, ended = all(it.complete for it in results), self.meter.seconds()
         pop.finite_evaluations += sum(it.finite_evaluations for it in results)
         if complete and pop.age + count >= self.algorithm.stint:
             schedule.answers = [it.answer for it in results]
         schedule.wanted = results[0].turn
-        if opens:
-            report.merge_gain = self._merge_gain(results)
+        if glances:
+            report.merge_gain = schedule.merge_gain(_mean([it.probe for it in results]))
         reports: list[Report] = []
         for at, parts in enumerate(zip(*(it.reports for it in results), strict=True)):
             if at:
@@ -178,7 +197,7 @@ class RootCoordinator(Coordinator):
             ends.append(handover.when - generation % handover.when)
         return 1 if handover and handover.when == "end" and budget.seconds else max(1, min(ends))
 
-    def _legs(self, count: int, opens: bool) -> dict[int, partial[LegResult]]:
+    def _legs(self, count: int, opens: bool, glances: bool) -> dict[int, partial[LegResult]]:
         pop, last = self.pop, self.meter.last
         later = (replace(last, generation=last.generation + at) for at in range(1, count))
         progress = [last.progress, *map(self.meter.progress, later)]
@@ -186,18 +205,12 @@ class RootCoordinator(Coordinator):
         if pop.allowance is not None:
             shares = [*map(len, deal(pop.allowance - pop.evaluations, len(shares)))]
         closes = pop.age + count >= self.algorithm.stint
+        looking = [glances and at < GLANCING for at in range(len(shares))]
         legs = (
-            Leg(stint, pop.generation, progress, pop.step, opens, closes, share)
-            for stint, share in zip(self.schedule.stints(), shares, strict=True)
+            Leg(stint, pop.generation, progress, pop.step, opens, closes, looks, share)
+            for stint, looks, share in zip(self.schedule.stints(), looking, shares, strict=True)
         )
         return {at: partial(BlockIsland.run, leg=leg) for at, leg in enumerate(legs)}
-
-    def _merge_gain(self, results: list[LegResult]) -> float | None:
-        state = self.schedule.state
-        old, state.merged = state.merged, _mean([it.probe for it in results])
-        if old is None or state.merged is None:
-            return None
-        return sign(self.schedule.maximize) * (old - state.merged)
 
 
 def _pool(report: Report, parts: tuple[Report, ...]) -> None:

@@ -135,7 +135,7 @@ class NetworkSchedule(Schedule):
         if pending:
             pop.dispatcher.broadcast(NetworkProblem.merge, Change(*pending))
         if state.uses or self.island_count > 1:
-            state.layer = state.again = state.merged = None
+            state.layer = state.again = state.glanced = None
             state.uses = 0
             pop.reset(0)
 

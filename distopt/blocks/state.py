@@ -56,8 +56,8 @@ class SearchState:
     """Lengthens the refiner's turns while the search gains nothing between them."""
     uses: int = 0
     """With several islands: the rounds that their present batches have served."""
-    merged: float | None = None
-    """The loss on their few fixed examples after the last merge."""
+    glanced: tuple[float, int, float | None] | None = None
+    """The total, the visits and the loss when the islands last looked at their few examples."""
 
     @classmethod
     def start(cls, layers: int) -> Self:

@@ -11,9 +11,6 @@ from distopt.blocks.problem import NetworkProblem, Stint
 from distopt.engine.island import Island
 from distopt.report import Report
 
-GLANCING = 4
-"""The islands that measure what a merge has gained."""
-
 
 class Leg(NamedTuple):
     """Some generations of a stint, which one message asks for."""
@@ -26,6 +23,8 @@ class Leg(NamedTuple):
     step: float
     opens: bool
     closes: bool
+    glances: bool
+    """Whether to measure `LegResult.probe`."""
     allowance: int | None
     """The evaluations that it may use."""
 
@@ -47,8 +46,7 @@ class BlockIsland(Island):
     def run(self, leg: Leg) -> LegResult:
         pop, result = self.pop, LegResult()
         pop.dispatcher.broadcast(NetworkProblem.take_up, leg.stint)
-        glances = leg.opens and leg.stint.island < GLANCING
-        probe = pop.dispatcher.ask(0, NetworkProblem.glance, leg.stint) if glances else None
+        probe = pop.dispatcher.ask(0, NetworkProblem.glance, leg.stint) if leg.glances else None
         pop.evaluations = pop.finite_evaluations = 0
         pop.allowance, pop.step = leg.allowance, leg.step
         for at, progress in enumerate(leg.progress):
