@@ -139,7 +139,7 @@ def main(words=None):
     parser.add_argument("part", choices=("cores", "ceiling", "generations", "simulation"))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["cnn-small", "resnet8"])
     parser.add_argument("--algorithms", nargs="+", help="such as es, or pso+adam")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])  # 0 was for tuning
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     parser.add_argument("--seconds", type=float, default=60, help="of the one core")
     parser.add_argument("--generations", type=int, default=960, help="of the one island")
     parser.add_argument("--islands", nargs="+", type=int, default=list(FEWER))

@@ -62,6 +62,9 @@ class Algorithm(Options):
     of that factor. A mean of more agents is less noisy, so more of it can be inherited; a pull
     toward one leader is as noisy as ever, so it must then be weaker. And a batch's own noise
     then dominates, so a long stint on one batch is better cut short."""
+    saturation: ClassVar[float] = 3.5
+    """However many islands move the same direction, their merge counts as at most this many
+    answers. The nearer one answer is to overshooting, the lower it must be."""
 
     step: float = Field(0.1, gt=0, le=100)
     """The first size of random steps: a share of a function's half-range; with `layers=all`, of

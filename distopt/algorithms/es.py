@@ -30,6 +30,7 @@ class ES(Algorithm):
         "blocks": {"optimizer": "sgd", "rate": 8.0, "step": 0.1, "stint": 2},
     }
     scaling = {"inherit": 0.67}
+    saturation = 5.5
 
     optimizer: Literal["adam", "sgd"] = "adam"
     """What moves the centre. Adam's first steps see only signs, so `sgd` suits a short stint."""

@@ -78,6 +78,7 @@ class PSO(Swarm):
         | {"scouts": 0.02, "inherit": 2.5},
     }
     scaling = {"inherit": 0.75, "c2": -1.3, "scouts": -1}
+    saturation = 2.7
 
     final_inertia: float | None = Field(None, ge=0, le=2)
     """If set, w falls in a straight line to this value as the budget is spent."""

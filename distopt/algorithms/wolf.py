@@ -30,6 +30,7 @@ class Wolf(Algorithm):
         | {"step": 0.1, "stint": 4, "blend": 1.0, "inherit": 8.0},
     }
     scaling = {"inherit": 0.8, "beta0": -1, "stint": -0.33}
+    saturation = 5.5
 
     radius: float = Field(0.5, gt=0, le=1)
     """The visual radius, as a quantile of the distances between wolves."""

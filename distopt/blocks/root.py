@@ -58,7 +58,7 @@ class IslandSchedule(BlockSchedule):
         )
         factors = [self._inherit(self.plan, size) for size in self.sizes]
         given = [(it, factor) for it, factor in zip(answers, factors, strict=True) if it]
-        return merge(given) if given else None
+        return merge(given, self.algorithm.saturation) if given else None
 
     def glance_is_due(self) -> bool:
         glanced, cost = self.state.glanced, SHARED_PASS * self.forward_cost * GLANCE

@@ -26,7 +26,7 @@ The public names, with their signatures and docstrings. Everything else in the p
 
 MEMBERS = {
     "Algorithm": "name paper home smallest largest slots layers refiner refines_all populations "
-    "tuned scaling start advance explore intensify answer hand_over findings",
+    "tuned scaling saturation start advance explore intensify answer hand_over findings",
     "Population": "state step progress age declare scatter move sample copy borrow mix score "
     "standing keep_better sketch distances explored intensified log",
     "RBM": "visible_bias log_likelihood features sample free_energy gibbs bits",

@@ -20,7 +20,7 @@ from distopt.algorithms.operators import wander
 from distopt.api.config import from_config
 from distopt.api.prepare import prepare
 from distopt.api.settings import Settings
-from distopt.blocks.merge import SATURATION, Change, merge
+from distopt.blocks.merge import Change, merge
 from distopt.blocks.plan import next_layer
 from distopt.blocks.problem import NetworkProblem
 from distopt.cli.doctor import doctor
@@ -141,9 +141,9 @@ def test_a_merge_is_the_sum_damped_by_how_many_moved_each_direction(count, seed)
         answers.append((Change(0, units, chosen, rng.normal(size=(3, 4))), factor))
         total[np.ix_(units, chosen)] += factor * answers[-1][0].values
         movers[chosen] += 1
-    merged, found = merge(answers), np.zeros_like(total)
+    merged, found = merge(answers, 3), np.zeros_like(total)
     found[np.ix_(merged.units, merged.directions)] = merged.values
-    assert np.allclose(found, total / np.sqrt(1 + (movers**2 - 1) / SATURATION**2), atol=1e-6)
+    assert np.allclose(found, total / np.sqrt(1 + (movers**2 - 1) / 9), atol=1e-6)
 
 
 def test_a_merge_of_one_answer_moves_the_weights_as_a_commit_does():
