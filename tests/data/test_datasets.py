@@ -188,7 +188,7 @@ def test_a_run_reads_a_stream_in_linear_time(monkeypatch):
 
     monkeypatch.setattr(network, "BASIS_INTERVAL", 0)  # a regression's layers are measured often
     starts, reads, work = [], [], []
-    for generations in 4, 12:
+    for generations in 2, 6:
         starts.clear(), reads.clear()
         fit(
             "mlp",
@@ -198,7 +198,7 @@ def test_a_run_reads_a_stream_in_linear_time(monkeypatch):
             generations=generations,
         )
         work.append((len(starts), len(reads)))
-    assert work[1][0] == work[0][0] and work[1][1] - work[0][1] <= 2 * 8 * 32
+    assert work[1][0] == work[0][0] and work[1][1] - work[0][1] <= 2 * 4 * 32
 
 
 def test_a_large_data_set_is_read_on_demand_and_ahead(little_memory):

@@ -27,9 +27,21 @@ from distopt.cli.doctor import doctor
 from distopt.population.islands import IslandPlan
 from distopt.runtime.placement import Node, describe, plan
 from distopt.testing.harness import Harness, network_job
-from tests.helpers import TRAIN, VAL, fit, images, loss_on, resume, same_weights, seeded, trace
+from tests.helpers import (
+    FIVE,
+    TRAIN,
+    VAL,
+    fit,
+    images,
+    loss_on,
+    resume,
+    same_weights,
+    seeded,
+    trace,
+)
 
 IN_BLOCKS = [name for name, kind in ALGORITHMS.items() if kind.layers != "all"]
+MAIN = (*FIVE, "es", "sa-cnn")
 THREE = {"islands": 3, "population": 20, "evaluator": "loop"}
 
 
@@ -49,7 +61,16 @@ def job(algorithm, **given):
     return network_job(algorithm, **{"islands": 2, "population": 16, "generations": 7} | given)
 
 
-@pytest.mark.parametrize("algorithm", [Climber(), *(ALGORITHMS[name]() for name in IN_BLOCKS)])
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        Climber(),
+        *(
+            pytest.param(ALGORITHMS[name](), marks=[] if name in MAIN else [pytest.mark.slow])
+            for name in IN_BLOCKS
+        ),
+    ],
+)
 def test_the_bits_depend_on_neither_the_actors_nor_a_checkpoint(algorithm):
     expected = Harness(job(algorithm)).run().trace()
     for workers in (2, 5):  # an island in each worker; islands that span workers

@@ -49,8 +49,8 @@ def test_an_autoscaler_is_awaited_until_a_deadline_or_a_signal(cluster, monkeypa
 def test_actors_on_one_machine_share_its_threads(cluster, tmp_path):
     [node] = cluster.nodes()
     fit(tiny_cnn().append(Trap(partial(sign, tmp_path), 1)), actors=2, device="cpu", generations=1)
-    threads = [int(path.read_text()) for path in tmp_path.iterdir()]
-    assert threads == [max(1, node.cpus // 2)] * 2
+    share = max(1, node.cpus // 2)  # the first begins by validating alone, with the other's too
+    assert sorted(int(path.read_text()) for path in tmp_path.iterdir()) == [share, 2 * share]
 
 
 @pytest.mark.slow

@@ -33,6 +33,7 @@ def test_a_bad_gpu_does_not_condemn_a_busy_one(actors_run, cluster):
     assert len(cluster.place(ALL).placements) == 1
 
 
+@pytest.mark.slow
 def test_a_run_waits_for_another_that_is_checking_the_gpus(actors_run, cluster):
     actors_run()
     other_job, told = take(cluster, 2, "check"), []
@@ -40,6 +41,7 @@ def test_a_run_waits_for_another_that_is_checking_the_gpus(actors_run, cluster):
     assert told[0].startswith("Waiting up to 600 s") and allocation.placements
 
 
+@pytest.mark.slow
 def test_a_signal_ends_a_check_that_hangs_and_frees_the_gpus(actors_run, cluster):
     actors_run(f"import os, time\nos.kill({os.getpid()}, {signal.SIGTERM})\ntime.sleep(600)")
     with pytest.raises(SystemExit, match="143"):

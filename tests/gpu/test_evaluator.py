@@ -14,7 +14,9 @@ from tests.evaluator import zoo
 from tests.evaluator.test_fused import BATCH, noise, setup
 
 
-@pytest.mark.parametrize(("tf32", "tolerance"), [(False, 1e-4), (True, 1e-2)])
+@pytest.mark.parametrize(
+    ("tf32", "tolerance"), [(False, 1e-4), pytest.param(True, 1e-2, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("make", zoo.FUSED)
 @torch.no_grad()
 def test_every_block_of_every_network_gives_the_cpus_outputs(gpu, make, tf32, tolerance):

@@ -147,6 +147,7 @@ def test_a_run_keeps_its_sizes_on_another_device(first, then, agents, tmp_path, 
     assert f"sized for device={first}" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_actors_that_share_a_gpu_give_the_bits_of_one_process(cluster):
     given = {"algorithm": "ga", "population": 2, "evaluator": "loop", "generations": 6}
     model = tiny_cnn().insert(0, Witness())
@@ -206,7 +207,7 @@ def test_a_searchs_trials_seed_the_gpu(actors, cluster):
     assert first == losses() and len(set(first)) == len(first)
 
 
-@pytest.mark.parametrize("actors", ["0", "auto"])
+@pytest.mark.parametrize("actors", ["0", pytest.param("auto", marks=pytest.mark.slow)])
 def test_the_doctor_checks_and_times_each_gpu(actors, cluster):
     values, text = doctor([f"actors={actors}", "population=8", "batch_size=16"], test=True)
     assert values["problems"] == [] and "agrees" in text

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import sys
 import time
 from unittest import mock
 
@@ -41,6 +42,8 @@ class Head(nn.Linear):
         return super().forward(x.flatten(1))
 """
 LENT_ROWS = 50
+SLOW = "--slow" in sys.argv
+"""Whether to look at GPUs, traffic and the autoscaler too."""
 
 
 class Pool(nn.Module):
@@ -116,7 +119,7 @@ def share_gpus():
 
 def first_driver(findings):
     ray.init(log_to_driver=False)  # The caller's own connection, to the head in RAY_ADDRESS.
-    seen, history = share_gpus(), []
+    seen, history = share_gpus() if SLOW else {}, []
     # What befalls the run once it has done five generations on these hosts.
     script = [
         (["host1", "host2", "host3"], ("kill", 3)),
@@ -158,12 +161,12 @@ def main():
     torch.set_num_threads(1)
     forks = multiprocessing.get_context("fork")
     findings = forks.SimpleQueue()
-    for program in (waiting_driver, first_driver):
+    for program in (waiting_driver, first_driver) if SLOW else (first_driver,):
         driver = forks.Process(target=program, args=[findings])
         driver.start()
         driver.join()
-    assert not findings.empty(), "no autoscaler was waited for"
-    asked = findings.get()
+    assert not findings.empty(), "a driver ended too soon"
+    asked = findings.get() if SLOW else None
     assert not findings.empty(), "the run ended before all its faults had come"
     seen, generations = findings.get(), []
     hostctl("kill", 4)
