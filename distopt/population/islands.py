@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from distopt.population.workers import deal
 
-FRICTION = 0.05
+FRICTION = 0.04
 """What each further island loses to the merge, fitted to benchmarks/islands.py."""
 
 
