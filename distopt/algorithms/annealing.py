@@ -26,7 +26,6 @@ class Annealing(Algorithm):
         | {"step": 0.1, "stint": 4, "blend": 1.0, "inherit": 13.0},
     }
     scaling = {"inherit": 0.67, "stint": -0.33}
-    saturation = 5.0
 
     temperature: float | None = Field(None, gt=0)
     """T0, in the loss's units. By default it is measured, with `warmth`."""
