@@ -77,7 +77,8 @@ class Prepared:
         if task.whole or not task.objective.batched or self.settings.algorithm.refiner:
             return Sizing(device)
         dearest = usual * max(plan.cost * plan.batch_size for plan in task.plans)
-        wanted = (self.given.population or 0) / usual or LONGEST_GENERATION / dearest
+        islands = 1 if self.given.islands == "auto" else self.given.islands
+        wanted = (self.given.population or 0) / islands / usual or LONGEST_GENERATION / dearest
         most = min(PROFILES[device].scale, self.settings.algorithm.largest // usual)
         return Sizing(device, min(1 << round(math.log2(max(wanted, 1))), max(most, 1)))
 

@@ -288,3 +288,10 @@ def test_a_loss_that_fails_on_few_examples_costs_only_the_merges_gain():
     calls = []
     result = fit(loss=loss, algorithm="es", generations=5, **THREE)
     assert result.generations == 5 and not any("merge_gain" in line for line in result.history)
+
+
+def test_a_gpus_blocks_are_as_wide_as_each_islands_agents_can_search():
+    def scale(**given):
+        return prepare(Settings(population=1024, **given)).sizing_for("cuda").scale
+
+    assert (scale(), scale(islands=4)) == (8, 2)
