@@ -2,9 +2,7 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property, wraps
 from statistics import NormalDist
@@ -25,7 +23,6 @@ from distopt.errors import InputError
 from distopt.evaluator.blocks import Block, Piece, PlainBlock, SwitchedBlock
 from distopt.evaluator.fused import FusedEvaluator, Traces
 from distopt.evaluator.loop import LoopEvaluator, perturbed
-from distopt.models import outputs_of
 from distopt.population.rng import subseed
 from distopt.population.workers import WorkerContext
 from distopt.profiles import Tiling, profile_of
@@ -41,10 +38,6 @@ Evaluator = FusedEvaluator | LoopEvaluator
 P = ParamSpec("P")
 T = TypeVar("T")
 Method = Callable[Concatenate["NetworkProblem", P], T]
-
-
-GLANCE = 16
-"""The examples on which an island measures what a merge has gained."""
 
 
 class Stint(NamedTuple):
@@ -84,11 +77,12 @@ def on_device(method: Method[P, T]) -> Method[P, T]:
 
 def alone(method: Method[P, T]) -> Method[P, T]:
     """As `on_device`, with the cores of the host's other actors, which wait meanwhile."""
+    attempts = on_device(method)
 
     @wraps(method)
     def borrowing(self: "NetworkProblem", /, *args: P.args, **kwargs: P.kwargs) -> T:
         with more_threads(self._threads):
-            return on_device(method)(self, *args, **kwargs)
+            return attempts(self, *args, **kwargs)
 
     return borrowing
 
@@ -118,7 +112,7 @@ class NetworkProblem:
         self._stream = self.train, task.seed  # that `cursor` is a place in
         self._stint: Stint | None = None
         self._islands: dict[int, tuple[Source, int]] = {}
-        self._glances: dict[int, Batch] = {}
+        self.glances: dict[int, Batch] = {}  # by island
         self._scoring: tuple[Evaluator, Batch] | None = None
         self._earlier: FusedEvaluator | None = None  # the last on this batch and layer
         self._agent_trainer: AgentTrainer | None = None
@@ -165,28 +159,6 @@ class NetworkProblem:
             self.open_block(stint.layer, stint.visit, 0.0)
         if not old or (old.island, old.cursor) != (stint.island, stint.cursor):
             self.seek(stint.cursor)
-
-    @on_device
-    def glance(self, stint: Stint) -> float | None:
-        """The base network's loss on a few examples, which are the island's for good."""
-        if stint.island not in self._glances:
-            seed = subseed(self.task.seed, "glance", stint.island)
-            self._glances[stint.island] = self.train.batch(seed, 0, GLANCE)
-        batch = self._glances[stint.island]
-        outputs = outputs_of(self.replica.module, batch)
-        # So few may not suit the user's loss, as when they lack a class. This is only for the logs.
-        with (
-            suppress(ValueError, ArithmeticError, InputError),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            return float(self.task.objective(outputs, batch.targets))
-        return None
-
-    def change(self, stint: Stint, row: Tensor) -> Change:
-        """A row of an island's block, in its layer's basis."""
-        plan, basis = self.task.plans[stint.layer], self.bases[stint.layer]
-        units, chosen = basis.place(plan.layer, plan.shape, self.task.seed, stint.visit)
-        return Change(stint.layer, units, chosen, row.cpu().numpy().reshape(len(units), -1))
 
     @on_device
     def score(self, rows: Tensor) -> Tensor:

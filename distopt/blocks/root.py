@@ -8,9 +8,9 @@ from torch import Tensor
 
 from distopt.algorithms.base import Turn
 from distopt.blocks.merge import Change, merge
-from distopt.blocks.problem import GLANCE, NetworkProblem, Stint
+from distopt.blocks.problem import NetworkProblem, Stint
 from distopt.blocks.schedule import SHARED_PASS, BlockSchedule
-from distopt.blocks.stint import BlockIsland, Leg, LegResult
+from distopt.blocks.stint import GLANCE, BlockIsland, Leg, LegResult
 from distopt.engine.coordinator import Coordinator
 from distopt.engine.hosting import Islands
 from distopt.population.handle import Population
@@ -79,10 +79,7 @@ class IslandSchedule(BlockSchedule):
         super().forget_losses(pop)
 
     def _open_block(self, pop: Population) -> None:
-        state, at = self.state, self.state.again
-        if new_batch := at is None:
-            at = self._next_layer(pop)
-        assert at is not None
+        state, new_batch, at = self.state, self.state.again is None, self._next_layer(pop)
         self._measure_bases(pop, at)
         state.layer, plan, pop.age, self.answers = at, self.plans[at], 0, None
         state.visits[at] += self.island_count
@@ -92,9 +89,8 @@ class IslandSchedule(BlockSchedule):
         state.again = at if state.uses < uses else None
         if new_batch:
             state.cursor += plan.batch_size
-            passes = (
-                self.island_count * uses / plan.blocks
-            )  # so that the layer keeps its share of rounds
+            # Counted so that the layer keeps its share of the rounds.
+            passes = self.island_count * uses / plan.blocks
             self._spend(passes * SHARED_PASS * self.forward_cost * plan.batch_size)
 
     def _own_turn(self, pop: Population) -> Turn | None:

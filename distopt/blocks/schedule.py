@@ -150,10 +150,8 @@ class NetworkSchedule(Schedule):
     # Blocks and batches.
 
     def _open_block(self, pop: Population) -> None:
-        state, workers, at = self.state, pop.dispatcher, self.state.again
-        if new_batch := at is None:
-            at = self._next_layer(pop)
-        assert at is not None
+        state, workers = self.state, pop.dispatcher
+        new_batch, at = state.again is None, self._next_layer(pop)
         state.layer, plan, visit = at, self.plans[at], state.visits[at]
         self._measure_bases(pop, at)
         state.visits[at] += 1
@@ -167,6 +165,8 @@ class NetworkSchedule(Schedule):
 
     def _next_layer(self, pop: Population) -> int:
         state, candidates = self.state, self._island_size(pop) * self.algorithm.stint
+        if state.again is not None:
+            return state.again
         return next_layer(
             self.plans, state.visits, state.work, self.profile, candidates, self.island_count
         )

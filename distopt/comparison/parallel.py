@@ -23,7 +23,7 @@ def count_lanes(plan: Allocation, request: ResourceRequest, timed: bool) -> int:
 
     Timed runs on CPUs go one at a time: even separate cores share caches and memory.
     """
-    cores, gpus = map(sum, zip(*(plan.taken(node.id) for node in plan.nodes), strict=True))
+    cores, gpus = plan.total()
     if timed and not gpus:
         return 1
     actors = len(plan.placements)

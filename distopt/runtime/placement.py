@@ -127,12 +127,17 @@ class Allocation:
         own = [it for it in self.placements if it.node == node]
         return sum(it.cpus for it in own), len({it.gpu for it in own} - {None})
 
+    def total(self) -> tuple[float, int]:
+        """The same on all nodes together."""
+        cores, gpus = zip(*(self.taken(node.id) for node in self.nodes), strict=True)
+        return sum(cores), sum(gpus)
+
 
 def describe(allocation: Allocation, request: ResourceRequest) -> str:
     """What a run takes of the cluster, and why if that is not all."""
     actors, nodes = len(allocation.placements), allocation.nodes
     sizes = request.islands.sizes(request.population, actors)
-    cores, gpus = map(sum, zip(*(allocation.taken(node.id) for node in nodes), strict=True))
+    cores, gpus = allocation.total()
     taken, kind = (gpus, "GPUs") if gpus else (round(cores), "cores")
     free = sum(int(node.free_gpus if gpus else node.free_cpus) for node in nodes)
     agents = f"{sum(sizes)} agent{'s' * (sum(sizes) > 1)}"

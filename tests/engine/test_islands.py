@@ -23,6 +23,7 @@ from distopt.api.settings import Settings
 from distopt.blocks.merge import Change, merge
 from distopt.blocks.plan import next_layer
 from distopt.blocks.problem import NetworkProblem
+from distopt.blocks.stint import _change
 from distopt.cli.doctor import doctor
 from distopt.population.islands import IslandPlan
 from distopt.runtime.placement import Node, describe, plan
@@ -180,7 +181,7 @@ def test_a_merge_of_one_answer_moves_the_weights_as_a_commit_does():
             move(problem, stint, torch.linspace(-1, 1, stint.width)[None])
         return problem.replica.weights()
 
-    merged = moved(lambda it, stint, row: it.merge(it.change(stint, row)))
+    merged = moved(lambda it, stint, row: it.merge(_change(it, stint, row)))
     assert torch.equal(merged, moved(lambda it, _, row: it.commit(row, 1.0)))
 
 
