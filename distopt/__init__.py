@@ -9,7 +9,7 @@ _HOMES = {
     "api.saved": "load evaluate predict",
     "api.minimize": "minimize Minimum",
     "algorithms": "Algorithm GA PSO Wolf Elephant Annealing ES LeungGA HGAPSO OPSO PSOBP SACNN "
-    "AdaptiveWolf Bat AdaptiveBat Firefly Tabu DE Random Gradient PBT Memetic",
+    "AdaptiveWolf Bat AdaptiveBat Firefly Tabu DE Random Gradient PBT Memetic NodeES",
     "algorithms.base": "Turn",
     "models.rbm": "RBM",
     "comparison.compare": "compare",

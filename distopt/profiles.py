@@ -34,6 +34,8 @@ class Profile:
     """The fewest and the most examples in a block's batch."""
     scale: int
     """The most by which the population, and with it each block, grows to fill the device."""
+    node_batch: int
+    """The examples in a step of `node-es`."""
     head_start: int
     """Visits to the last layer before any other, whose changes mean little through a random one."""
 
@@ -55,6 +57,7 @@ PROFILES: dict[Kind, Profile] = {
         shared_cost=5e9,
         batches=(128, 2048),
         scale=1,
+        node_batch=64,
         head_start=12,
         activation_tile=1 << 21,
         row_tile=1 << 17,
@@ -68,6 +71,7 @@ PROFILES: dict[Kind, Profile] = {
         shared_cost=5e11,
         batches=(128, 8192),
         scale=8,
+        node_batch=1024,
         head_start=6,
         activation_tile=1 << 28,
         row_tile=1 << 25,

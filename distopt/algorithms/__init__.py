@@ -15,6 +15,7 @@ from distopt.algorithms.ga import GA
 from distopt.algorithms.hgapso import HGAPSO
 from distopt.algorithms.leung import LeungGA
 from distopt.algorithms.memetic import Memetic
+from distopt.algorithms.node_es import NodeES
 from distopt.algorithms.opso import OPSO
 from distopt.algorithms.pbt import PBT
 from distopt.algorithms.pso import PSO
@@ -30,6 +31,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     for kind in (
         *(GA, PSO, Wolf, Elephant, Annealing, LeungGA, HGAPSO, OPSO, AdaptiveWolf, Bat),
         *(AdaptiveBat, Firefly, Tabu, ES, DE, Random, PSOBP, SACNN, PBT, Memetic, Gradient),
+        NodeES,
     )
 }
 

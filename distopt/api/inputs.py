@@ -84,7 +84,14 @@ def choose_objectives(
     _warn_of_probabilities(loss, outputs, schema)
     if refiner and refiner.loss is not None:
         smooth = checked(refiner.loss)
-    if refiner and not smooth.smooth:
+    if refiner and refiner.searches_outputs:
+        if not smooth.by_example:
+            raise InputError(
+                f"node-es needs a loss for each example, and {smooth.name!r} gives one number for "
+                "the whole batch. Let it return one for each, as reduction='none' does. If it has "
+                "none, use the block search, which takes any loss: algorithm=es, with no refiner."
+            )
+    elif refiner and not smooth.smooth:
         raise InputError(
             f"The loss {smooth.name!r} has no gradient for the refiner. Give it one that has, "
             "such as refiner.loss=cross-entropy, or leave the refiner out."

@@ -11,9 +11,10 @@ import torch
 
 from distopt.algorithms.base import SearchMode
 from distopt.api.inputs import choose_objectives, load_model_and_data
+from distopt.api.node_es import choose_refiner, describe, plan_nodes
 from distopt.api.resources import request_for
 from distopt.api.settings import DEFAULT_SECONDS, LIMITS, Settings
-from distopt.blocks.basis import BlockShape, LayerBasis, spreads
+from distopt.blocks.basis import BlockShape, LayerBasis
 from distopt.blocks.calibrate import loop_notice
 from distopt.blocks.layers import Layer, joined, survey
 from distopt.blocks.plan import LayerPlan, NetworkTask, plan_layers
@@ -24,6 +25,7 @@ from distopt.data import Batch, Schema
 from distopt.data.seeding import Generators
 from distopt.engine.job import Job
 from distopt.errors import InputError
+from distopt.evaluator.blocks import spreads
 from distopt.evaluator.fused import Traces, fastest_mode
 from distopt.evaluator.loop import Precision
 from distopt.models import trial_outputs
@@ -31,7 +33,6 @@ from distopt.profiles import PROFILES, Kind, Sizing
 from distopt.runtime.local import check_memory, local_device
 from distopt.runtime.session import open_cluster
 from distopt.training.replica import Replica, untrained_norms
-from distopt.training.settings import Refiner
 from distopt.training.task import observe, refuse_weights_in_loss
 
 PLAIN_BATCH = 256
@@ -87,6 +88,9 @@ class Prepared:
             return self
         task = replace(self.task, sizing=sizing, precision=_precision(self.given, sizing.device))
         it = self.settings.model_copy(update={"precision": task.precision})
+        if task.nodes and task.refiner and not task.refiner.batch_size:
+            batch = {"batch_size": sizing.profile.node_batch}
+            task = replace(task, refiner=task.refiner.model_copy(update=batch))
         if not task.whole:
             layers = tuple(plan.layer for plan in task.plans)
             plans = plan_layers(layers, task.forward_cost, task.targets, it.batch_size, sizing)
@@ -106,9 +110,7 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
     norms = untrained_norms(module)
     replica = Replica(module, norms, torch.device("cpu"))
     replica.for_candidates()
-    refiner = settings.refiner
-    if refiner is None and settings.algorithm.refiner:
-        refiner = Refiner(settings.algorithm.refiner)
+    refiner = choose_refiner(settings)
     objectives = choose_objectives(settings, refiner, data, outputs, batch)
 
     layers = settings.layers or settings.algorithm.layers
@@ -158,7 +160,11 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
         refiner_objective=objectives.refiner,
         searched=tuple(everything.sizes),
         refined=tuple(replica.parameters if algorithm.refines_all else everything.sizes),
+        nodes=None,
     )
+    if refiner and refiner.searches_outputs:
+        with torch.no_grad(), Generators(settings.seed).active():
+            task = replace(task, nodes=plan_nodes(settings, task, replica))
     filled: dict[str, Any] = {
         "algorithm": algorithm,
         "population": settings.size(task.usual_population(algorithm)),
@@ -172,6 +178,8 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
         filled["seconds"] = DEFAULT_SECONDS
     ratio = network.forward_cost / min(plan.cost for plan in plans)
     notices = [loop_notice("This model", reason, ratio)] if reason else []
+    if task.nodes:
+        notices = [*([] if algorithm.refiner else notices), describe(task.nodes)]
     return Prepared(settings.model_copy(update=filled), task, notices, settings)
 
 
@@ -183,7 +191,7 @@ def _precision(settings: Settings, device: Kind) -> Precision:
 
 def _unfusable(replica: Replica, layer: Layer, batch: Batch) -> str:
     """Why the fused evaluator cannot take the searched weights, if it cannot."""
-    basis = LayerBasis(1.0, spreads=spreads(layer, replica.parameters))
+    basis = LayerBasis(1.0, spreads=spreads(layer.sizes, replica.parameters))
     block = basis.block(layer, BlockShape(layer.size), 0, 0, torch.device("cpu"))
     return fastest_mode(Traces(replica.module, replica.parameters), block, batch)[1]
 

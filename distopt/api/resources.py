@@ -4,6 +4,7 @@ import math
 from statistics import harmonic_mean
 
 from distopt.api.settings import Settings
+from distopt.blocks.averaging import Averaging
 from distopt.blocks.plan import NetworkTask
 from distopt.errors import InputError
 from distopt.evaluator.fused import power_of_two
@@ -96,6 +97,8 @@ def _useful_cores(population: int, task: NetworkTask) -> int:
     """Of one island."""
     work = _generation_work(population, task)
     cores = math.sqrt(work / ACTOR_COST)  # at which work / cores + messages is least
+    if task.nodes and (averaging := Averaging.of(task)):
+        return max(int(cores), averaging.most_replicas)
     if task.refiner:  # its steps take a host's cores, and may be most of the run
         step = 3 * task.forward_cost * (task.refiner.batch_size or 64)
         cores = max(cores, 1 + step / THREAD_COST)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distopt.algorithms.base import Turn
 from distopt.blocks.plan import NetworkTask
-from distopt.blocks.problem import Network, NetworkProblem, alone
+from distopt.blocks.problem import Network, NetworkProblem, alone, on_device
 from distopt.population.dispatch import Dispatcher, Future
 from distopt.population.workers import RemoteValue
 from distopt.report import Handover
@@ -18,6 +18,8 @@ from distopt.training.refinement import MeanModel
 PERIOD = 8
 """The work between two averagings, as a multiple of one."""
 LARGEST_BOOST = 3.0
+MOST_DOUBLINGS = 4
+"""Beyond 16 replicas, the mean is hardly less noisy than the steps that it can take allow."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Averaging:
     batch_size: int
     boosts: bool
     """Whether the learning rate may grow with the replicas: it is not the user's own."""
+    by_actor: bool
+    """Whether each actor on a host's CPUs is a device too. `node-es` gains little from threads."""
 
     @classmethod
     def of(cls, task: NetworkTask) -> "Averaging | None":
@@ -45,22 +49,28 @@ class Averaging:
             return None
         size = sum(p.numel() * p.element_size() for p in task.module.parameters())
         return cls(
-            6 * task.forward_cost * task.gradient_batch + profile.generation_cost / 10,
+            task.step_cost + profile.generation_cost / 10,
             profile.generation_cost / 2 + size * profile.byte_cost,
             refiner.steps or refiner.recipe().steps,
             task.gradient_batch,
             refiner.lr is None and isinstance(refiner.optimizer, str),
+            task.nodes is not None,
         )
 
     def ranks(self, workers: Dispatcher, turn: Turn) -> list[int]:
         """A worker on each device, as far as the turn is long enough to pay for it."""
-        ranks = sorted(
-            {it: rank for rank, it in [*enumerate(workers.group.devices)][::-1]}.values()
-        )
+        firsts = {it: rank for rank, it in [*enumerate(workers.group.devices)][::-1]}
+        ranks = sorted(range(workers.size) if self.by_actor else firsts.values())
         steps = math.inf if turn.epochs else turn.steps or self.usual_steps
         while len(ranks) > 1 and self._period(len(ranks)) > 2 * steps:
             ranks = ranks[: (len(ranks) + 1) // 2]
         return ranks
+
+    @property
+    def most_replicas(self) -> int:
+        """That a usual turn pays for."""
+        counts = (1 << power for power in range(MOST_DOUBLINGS + 1))
+        return max(it for it in counts if it == 1 or self._period(it) <= 2 * self.usual_steps)
 
     def turn(
         self,
@@ -81,13 +91,14 @@ class Averaging:
         workers.flush()
         boost = min(math.sqrt(count), LARGEST_BOOST) if self.boosts and not turn.lr else 1.0
         affordable = max(1, math.ceil(min(length.value, examples / count / self.batch_size)))
+        train = _train_beside if self.by_actor else _train_alone
         done = total = 0
         while not done or (done < affordable and time.monotonic() < deadline):
             steps = min(self._period(count), affordable - done)
             limits: dict[str, Any] = {"steps": steps, "lr": turn.lr, "decay": turn.decay}
             limits |= {"done": done, "boost": boost, "seconds": deadline - time.monotonic()}
             jobs = {
-                rank: workers.submit(rank, _train_from, own.on_worker(), limits)
+                rank: workers.submit(rank, train, own.on_worker(), limits)
                 for rank, own in workers.spread(model, ranks).items()
             }
             model = _mean(workers, [(rank, trained) for rank, (_, trained) in jobs.items()])
@@ -140,12 +151,21 @@ def _take_optimizer(problem: NetworkProblem, state: dict[str, Any]) -> None:
     problem.refinement.trainer.restore(state)
 
 
-@alone
 def _train_from(
     problem: NetworkProblem, model: MeanModel, limits: dict[str, Any]
 ) -> tuple[int, MeanModel]:
     problem.refinement.load(model)
     return problem.refinement.train(**limits), problem.refinement.model()
+
+
+@alone
+def _train_alone(problem: NetworkProblem, *given: Any) -> tuple[int, MeanModel]:
+    return _train_from(problem, *given)
+
+
+@on_device
+def _train_beside(problem: NetworkProblem, *given: Any) -> tuple[int, MeanModel]:
+    return _train_from(problem, *given)
 
 
 def _join(problem: NetworkProblem, one: MeanModel, other: MeanModel) -> tuple[None, MeanModel]:

@@ -6,7 +6,6 @@ alike, and is scaled so that a step makes a known change in the network's output
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -143,16 +142,6 @@ def error_directions(errors: Tensor, seed: int) -> np.ndarray:
 def directions(layer: Layer) -> int:
     """How many directions a layer's basis has, counting the bias as one."""
     return min(layer.fan_in, RANK) + (layer.bias is not None)
-
-
-def spreads(layer: Layer, parameters: Mapping[str, Tensor]) -> dict[str, float]:
-    """Each parameter's root mean square. One that is all zeros gets a size from its shape."""
-    sizes = {}
-    for name in layer.sizes:
-        values = parameters[name]
-        usual = values[0].numel() ** -0.5 if values.ndim > 1 else 0.1
-        sizes[name] = float(values.square().mean().sqrt()) or usual
-    return sizes
 
 
 def whiten(

@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from distopt.blocks.basis import CHUNK, BlockShape, LayerBasis, error_directions, spreads, whiten
+from distopt.blocks.basis import CHUNK, BlockShape, LayerBasis, error_directions, whiten
 from distopt.blocks.plan import LayerPlan, NetworkTask
 from distopt.data import Batch
 from distopt.devices import gpu_arithmetic
-from distopt.evaluator.blocks import Block
+from distopt.evaluator.blocks import Block, spreads
 from distopt.evaluator.fused import Traces, fastest_mode
 from distopt.evaluator.loop import LoopEvaluator
 from distopt.models import outputs_of
@@ -44,7 +44,7 @@ def measure_basis(
         basis = LayerBasis(largest, **arrays)
     else:
         largest = 1.0 if task.whole else REACH
-        basis = LayerBasis(largest, spreads=spreads(layer, traces.parameters))
+        basis = LayerBasis(largest, spreads=spreads(layer.sizes, traces.parameters))
     # The whole layer is stirred, since some units are dead; a block has its share of the effect.
     everything = BlockShape(layer.units or layer.size, plan.shape.directions)
     part = math.sqrt(plan.shape.units / everything.units)

@@ -53,6 +53,8 @@ class NetworkSchedule(Schedule):
         self.validation_cost += self.profile.generation_cost
         self.handover = HandoverRule(task.refiner, budget, self.maximize) if task.refiner else None
         self.gradient_batch, self.averaging = task.gradient_batch, Averaging.of(task)
+        self.step_cost, self.step_agents = task.step_cost, task.nodes.agents if task.nodes else 0
+        """Of a step of the refiner. Only `node-es` has agents."""
         self.usual_population = task.usual_population(algorithm)
         self.state = SearchState.start(len(self.plans))
         self.island_count = 1
@@ -98,7 +100,7 @@ class NetworkSchedule(Schedule):
             scored * plan.batch_size * plan.cost + self.island_count * self.profile.generation_cost
         )
         report.examples += scored * min(plan.batch_size, self.train_size)
-        self._spend(self._count_gradients(report, pop.gradient_steps))
+        self._spend(self._count_steps(pop, report, pop.gradient_steps))
         at_rest = self._at_rest(pop)
         if at_rest and self._island_size(pop) > 2:
             # Where the loss is flat in steps, most agents tie until their steps are long enough.
@@ -283,10 +285,16 @@ class NetworkSchedule(Schedule):
     def _refine(self, pop: Population, report: Report, turn: Turn, budget: Budget) -> None:
         state, workers = self.state, pop.dispatcher
         seconds = (budget.seconds or math.inf) - report.seconds
-        examples = ((budget.examples or math.inf) - report.examples) / 3
+        examples = ((budget.examples or math.inf) - report.examples) / (self.step_agents or 3)
+        ranks = self.averaging.ranks(workers, turn) if self.averaging else [0]
+        if self.step_agents and self.budget.evaluations:  # which is never exceeded
+            if not (steps := (self.budget.evaluations - pop.evaluations) // self.step_agents):
+                return self._rest(pop) if self._at_rest(pop) else None
+            ranks = ranks[:steps]
+            examples = min(examples, (steps - steps % len(ranks)) * self.gradient_batch)
         row, factor = self._network(pop, True)
         limits = turn, seconds, examples
-        if self.averaging and len(ranks := self.averaging.ranks(workers, turn)) > 1:
+        if self.averaging and len(ranks) > 1:
             reply, refined = self.averaging.turn(workers, ranks, (row, factor), *limits)
         else:
             reply, refined = workers.submit(0, NetworkProblem.refine, row, factor, *limits)
@@ -296,20 +304,22 @@ class NetworkSchedule(Schedule):
         pop.expire()
         workers.flush()
         report.handover = reply.value
-        state.total += self._count_gradients(report, report.handover.steps)
+        state.total += self._count_steps(pop, report, report.handover.steps)
         state.probe, state.handed = (report.generation, report.handover.after), report.generation
 
     def _follow_refiner(self, pop: Population, answer: Borrow | None) -> None:
         """The refined answer is about to be the base, so the agents start afresh."""
         self.state.layer = None
 
-    def _count_gradients(self, report: Report, steps: int) -> float:
-        """Add gradient steps to the report. Returns their work."""
-        report.gradient_steps += steps
-        report.examples += 3 * steps * self.gradient_batch
-        return steps * (
-            6 * self.forward_cost * self.gradient_batch + self.profile.generation_cost / 10
-        )
+    def _count_steps(self, pop: Population, report: Report, steps: int) -> float:
+        """Add the refiner's steps to the report. Returns their work."""
+        agents = steps * self.step_agents
+        report.gradient_steps += 0 if agents else steps
+        report.examples += (agents or 3 * steps) * self.gradient_batch
+        pop.evaluations += agents
+        report.evaluations += agents
+        self.state.evaluations += agents
+        return steps * (self.step_cost + self.profile.generation_cost / 10)
 
 
 class BlockSchedule(NetworkSchedule):

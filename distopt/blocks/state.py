@@ -85,6 +85,8 @@ class HandoverRule:
         self.when, self.patience, self.tolerance = refiner.when, refiner.patience, refiner.tolerance
         self.usual_steps = None if refiner.steps else refiner.recipe().steps
         self.budget, self.maximize = budget, maximize
+        self.shared = ["seconds", "examples", *["evaluations"] * refiner.searches_outputs]
+        """The limits that the refiner's turns count against."""
 
     def turn(
         self, state: SearchState, report: Report, at_rest: bool, probe: Callable[[bool], float]
@@ -92,7 +94,7 @@ class HandoverRule:
         """`probe` gives the loss of the searched network, or with False that of the base."""
         if self.when == "end":
             spent = self.budget.spent(report)
-            due = max(spent.get("seconds", 0), spent.get("examples", 0)) >= 0.5
+            due = any(spent.get(limit, 0) >= 0.5 for limit in self.shared)
         elif self.when == "stagnation":
             due = at_rest and self._stagnates(state, report.generation, probe)
         else:

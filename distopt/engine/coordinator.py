@@ -81,7 +81,7 @@ class Coordinator:
         self.pop.allowance = None
         self.schedule.finish(self.pop, report)
         self.pop.dispatcher.flush()
-        if report.gradient_steps > self.meter.last.gradient_steps:
+        if report.examples > self.meter.last.examples:  # the refiner has had a last turn
             report.seconds += time.monotonic() - began
         return report
 

@@ -117,6 +117,6 @@ class Island:
         losses = np.sort(losses[np.isfinite(losses)]) * sign(self.maximize)
         if len(losses):
             report.best, report.median, report.worst = losses[[0, len(losses) // 2, -1]].tolist()
-        if pop.generation % DIVERSITY_EVERY == 1 and pop.size > 1:
-            some = np.linspace(0, pop.size - 1, min(pop.size, DIVERSITY_AGENTS)).astype(int)
+        if pop.generation % DIVERSITY_EVERY == 1 and (rows := len(pop.ledgers[home].losses)) > 1:
+            some = np.linspace(0, rows - 1, min(rows, DIVERSITY_AGENTS)).astype(int)
             self._sketches.append((report, pop.sketch_later(home, some)))

@@ -24,6 +24,7 @@ POINTWISE = frozenset(
     "relu relu6 leaky_relu elu selu celu gelu silu mish tanh sigmoid hardtanh hardswish "
     "hardsigmoid softplus softsign sign abs neg square clamp clip".split()
 )
+ARITHMETIC = frozenset("add radd sub rsub mul rmul div truediv gt ge lt le".split())
 POOLS = frozenset("max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d".split())
 SMALL_FILTERS = 1 << 13
 
@@ -54,6 +55,11 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if data.stride(0) < data.stride(1):  # it is folded
                 return _unfold(function(_fold(data), *args[1:], **kwargs), len(data))
             return _image_wise(data, lambda images: function(images, *args[1:], **kwargs))
+    if name.strip("_") in ARITHMETIC and not kwargs and len(args) == 2:
+        # With the same axes in each, the candidates' own comes before all that are broadcast.
+        ranks = [_rank(it) for it in args if isinstance(it, Stack | Tensor)]
+        if all(_rank(it) == max(ranks) > 0 for it in stacks):
+            return Stack(function(*(it.data if isinstance(it, Stack) else it for it in args)))
 
     def single(*values: Tensor) -> Any:
         supply = iter(values)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distopt.data import Batch, parts
+from distopt.data.seeding import seeded
 from distopt.devices import first_line, is_gpu_failure
 from distopt.evaluator.batched import Stack, channels_last
 from distopt.evaluator.blocks import Block, UnitBlock
@@ -38,7 +39,9 @@ class Traces:
         if key not in self._traces:
             if len(self._traces) >= 64:  # sequences of every length would never stop adding
                 self._traces.clear()
-            self._traces[key] = record(self.module, self.parameters, batch)
+            # Whether a trace had to be made must not show in what is drawn afterwards.
+            with seeded(0, on_gpu=not batch.targets.is_cpu):
+                self._traces[key] = record(self.module, self.parameters, batch)
         return self._traces[key]
 
 

@@ -22,7 +22,15 @@ from distopt.devices import gpu
 from distopt.errors import InputError
 from distopt.names import import_reference, is_reference, unknown
 from distopt.objectives import measures
-from distopt.objectives.measures import LOGITS, NAMED, NAMES, CostMatrix, Objective, is_whole
+from distopt.objectives.measures import (
+    LOGITS,
+    NAMED,
+    NAMES,
+    CostMatrix,
+    Measure,
+    Objective,
+    is_whole,
+)
 
 T = TypeVar("T")
 
@@ -104,9 +112,25 @@ class CustomLoss(Objective):
     """Targets keep their values. Only their dtype changes, and their axes of length 1."""
     arrays: bool = False
     on_host: bool = False
+    unreduced: bool = False
+    """Whether it returns a value for each example, or several. The loss is their mean."""
+
+    @property
+    def by_example(self) -> bool:
+        return self.unreduced
+
+    def terms(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        terms = self._apply(self._each, outputs.float(), targets, outputs.shape[1:2])
+        return terms.view(*terms.shape, *[1] * (outputs.ndim - 2))
 
     def _values(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        marks = measures.poison(outputs)
+        return self._apply(self._scalar, outputs, targets, ())
+
+    def _apply(
+        self, measure: Measure, outputs: Tensor, targets: Tensor, shape: tuple[int, ...]
+    ) -> Tensor:
+        """To each candidate, for which it gives a result of this shape."""
+        marks = measures.poison(outputs).view(-1, *[1] * len(shape))
         if self.on_host:
             outputs, targets = outputs.cpu(), targets.cpu()
         if self.smooth is False:
@@ -116,17 +140,13 @@ class CustomLoss(Objective):
         if self.batched and len(outputs) > 1:
             # On this batch it may take a branch that vmap cannot. A fault of its own recurs below.
             with suppress(Exception):
-                return self._together(outputs, targets).to(marks) + marks
-        lost = outputs.new_full((), math.nan)
+                return _together(measure, outputs, targets).to(marks) + marks
+        lost = outputs.new_full(shape, math.nan)
         values = [
-            self._scalar(row, targets).to(lost) if mark == 0 else lost
-            for row, mark in zip(outputs, marks.tolist(), strict=True)
+            measure(row, targets).to(lost) if mark == 0 else lost
+            for row, mark in zip(outputs, marks.flatten().tolist(), strict=True)
         ]
         return torch.stack(values).to(marks) + marks
-
-    def _together(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        # Not even a lost candidate may show the function what it was never checked on.
-        return torch.vmap(self._scalar, in_dims=(0, None))(_tame(outputs), targets)
 
     def _call(self, outputs: Tensor, targets: Tensor) -> Any:
         targets = (targets.squeeze(self.dropped) if self.dropped else targets).to(dtype=self.dtype)
@@ -140,17 +160,26 @@ class CustomLoss(Objective):
         with _Following(outputs.device) if gpu().is_initialized() else nullcontext():
             return self.function(*(reversed(pair) if self.targets_first else pair))
 
-    def _scalar(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def _result(self, outputs: Tensor, targets: Tensor) -> Tensor:
         value = self._call(outputs, targets)
         if isinstance(value, int | float | np.generic | np.ndarray):
             value = torch.tensor(np.asarray(value, dtype=np.float64))
-        if not isinstance(value, Tensor) or value.numel() != 1:
+        if not isinstance(value, Tensor) or not (
+            value.numel() == 1 or (value.numel() and value.shape[:1] == outputs.shape[:1])
+        ):
             found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)[:60]
             raise InputError(
-                f"{self.name!r} must return one number for the whole batch, such as a mean. "
-                f"It returned {found}."
+                f"{self.name!r} must return one number for the whole batch, such as a mean, or "
+                f"one for each example. It returned {found}."
             )
-        return value.reshape(())
+        return value if value.is_floating_point() else value.float()
+
+    def _scalar(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        value = self._result(outputs, targets)
+        return value.reshape(()) if value.numel() == 1 else value.mean()
+
+    def _each(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self._result(outputs, targets).reshape(len(outputs), -1).mean(1)
 
     def checked(self, outputs: Tensor, targets: Tensor, scores: Scores = LOGITS) -> Self:
         outputs = outputs.detach().to(torch.promote_types(outputs.dtype, torch.float32))
@@ -202,7 +231,11 @@ class CustomLoss(Objective):
             if not trial.on_host:
                 break
         if working:
-            working._scalar(outputs, targets)
+            shape = working._result(outputs, targets).shape
+            working.unreduced = len(outputs) > 1 and shape[:1] == outputs.shape[:1]
+            if working.unreduced and len(outputs) in shape[1:] and len(outputs) > 2:
+                reason = f"It returned shape {list(shape)}: a value for each pair of examples."
+                raise self._misfit(outputs, targets, reason)
             return working
         reason = " ".join(
             f"Given {kind}, it raised {type(error).__name__}: {str(error).rstrip('.')}."
@@ -241,10 +274,15 @@ class CustomLoss(Objective):
 
     def _vectorises(self, pair: Tensor, targets: Tensor) -> bool:
         with suppress(Exception):
-            together = self._together(pair, targets).to(pair)
+            together = _together(self._scalar, pair, targets).to(pair)
             alone = self._values(pair, targets)
             return not self.on_host and torch.allclose(together, alone, rtol=1e-4, equal_nan=True)
         return False
+
+
+def _together(measure: Measure, outputs: Tensor, targets: Tensor) -> Tensor:
+    # Not even a lost candidate may show the function what it was never checked on.
+    return torch.vmap(measure, in_dims=(0, None))(_tame(outputs), targets)
 
 
 def _ones(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """What a network's outputs are worth: the interface, and the measures that have a name.
 
-A measure maps outputs `[n, B, ...]` and targets `[B, ...]` to `[n]` without waiting for the device.
+A measure maps outputs `[n, B, ...]` and targets `[B, ...]` to `[n]`, or to the terms of that value
+`[n, terms]`, without waiting for the device.
 Classes are on the axis after the batch, as in torch. They are moved in front of the batch here,
 because torch reduces a short last axis some twenty times more slowly.
 Examples whose label is `IGNORED` do not count.
@@ -23,6 +24,7 @@ from distopt.data.schema import IGNORED, Scores, Task
 from distopt.errors import InputError
 
 _TILE = 320_000  # outputs that a CPU scores at once; more would leave its cache
+_RECALL_GAP = 0.15  # a class that is this much better than the worst counts 1/e as much
 LOGITS = Scores()
 Measure = Callable[[Tensor, Tensor], Tensor]
 _WANTS_VALUES = "It needs one target for each output, or integer class labels."
@@ -45,6 +47,11 @@ class Objective(ABC):
     batched: bool
     """Whether many candidates are scored in one call."""
 
+    @property
+    def by_example(self) -> bool:
+        """Whether it has `terms`."""
+        return True
+
     def stack(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """`[n, B, ...]` to `[n]`: each candidate's value, NaN if an output is NaN or +inf."""
         size = _TILE // max(1, math.prod(outputs.shape[1:])) if outputs.is_cpu else len(outputs)
@@ -55,6 +62,13 @@ class Objective(ABC):
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """`[B, ...]` to a scalar, which is differentiable if the objective is smooth."""
         return self.stack(outputs[None], targets)[0]
+
+    @abstractmethod
+    def terms(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """`[n, B, ...]`: what each example adds to the value, in any fixed unit.
+
+        It has the outputs' axes. Those along which outputs have no term each are 1 long.
+        """
 
     @abstractmethod
     def checked(self, outputs: Tensor, targets: Tensor, scores: Scores = LOGITS) -> Self:
@@ -111,9 +125,17 @@ def probabilities(outputs: Tensor) -> Tensor:
 class NamedLoss(Objective):
     """A measure, and the task that it declares."""
 
-    def __init__(self, name: str, task: Any, measure: Measure, maximize: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        task: Any,
+        terms: Measure,
+        measure: Measure | None = None,
+        maximize: bool = False,
+    ) -> None:
+        """Without a `measure`, the value is the mean of the `terms` that count."""
         super().__init__(name, maximize, not maximize, task, batched=True)
-        self.measure, self.scores = measure, LOGITS
+        self._terms, self._measure, self.scores = terms, measure, LOGITS
 
     def usual(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Stacked outputs and their targets, in the layout that the measures expect."""
@@ -126,7 +148,25 @@ class NamedLoss(Objective):
         return outputs, targets
 
     def _values(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return self.measure(*self.usual(outputs, targets)) + poison(outputs)
+        return (self._measure or self._mean)(*self.usual(outputs, targets)) + poison(outputs)
+
+    def _mean(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return _mean_of_known(self._terms(outputs, targets), self._counted(outputs, targets))
+
+    def _counted(self, outputs: Tensor, targets: Tensor) -> Tensor | None:
+        """Which terms have a label, if they go by labels."""
+        values = self.smooth and paired(outputs.shape[1:], targets)
+        return None if values or self.task == "unlabelled" else targets.flatten() != IGNORED
+
+    def terms(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        outputs, targets = self.usual(outputs.float(), targets)
+        terms, counted = self._terms(outputs, targets), self._counted(outputs, targets)
+        terms = terms if counted is None else terms.where(counted, 0)
+        shape = outputs.shape
+        terms = terms.reshape(
+            shape if terms.numel() == shape.numel() else (*shape[:2], 1, *shape[3:])
+        )
+        return terms.movedim(2, -1) if self.scores.axis == -1 else terms
 
     def checked(self, outputs: Tensor, targets: Tensor, scores: Scores = LOGITS) -> Self:
         adapted = copy.copy(self)
@@ -144,7 +184,7 @@ class NamedLoss(Objective):
         if self.task == "binary":
             fits = one_each and ((targets >= 0) & (targets <= 1)).all()
             return None if fits else "It needs one target between 0 and 1 for each output."
-        if self.measure is _cross_entropy:
+        if self._terms is _cross_entropy:
             if len(shape) == 1 or shape[1] == 1:
                 return f"{_WANTS_LABELS} For one logit, use 'binary-cross-entropy'."
             soft = targets.shape == shape and (targets >= 0).all()
@@ -176,7 +216,7 @@ class CostMatrix(NamedLoss):
             raise InputError(f"{wanted}: {error}.") from error
         if costs.ndim != 2 or not 1 < len(costs) == costs.shape[1] or not costs.isfinite().all():
             raise InputError(f"{wanted}, with a row a class. Its shape is {list(costs.shape)}.")
-        super().__init__("cost", "classification", partial(_mean_cost, costs))
+        super().__init__("cost", "classification", partial(_cost, costs))
         self.smooth, self._classes = False, len(costs)
 
     def _objection(self, outputs: Tensor, targets: Tensor) -> str | None:
@@ -196,35 +236,33 @@ def _cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
     logs = _classes_first(outputs).log_softmax(1)
     if paired(outputs.shape[1:], targets):
         wanted = _classes_first(targets[None]).to(logs)
-        return -(logs.masked_fill(wanted == 0, 0) * wanted).sum(1).mean(1)
+        return -(logs.masked_fill(wanted == 0, 0) * wanted).sum(1)
     labels = targets.flatten().long()
     picked = logs.gather(1, labels.clamp_min(0).expand(len(logs), 1, -1))
-    return -_mean_of_known(picked[:, 0], labels)
+    return -picked[:, 0]
 
 
 def _binary_cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
     logits = outputs.flatten(1)
     wanted = targets.flatten().to(logits).expand_as(logits)
-    return functional.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean(1)
+    return functional.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
 
 
-def _mean_error(size: Callable[[Tensor], Tensor], outputs: Tensor, targets: Tensor) -> Tensor:
-    """The mean `size` of each output less its target. Labels are compared one-hot."""
+def _error(size: Callable[[Tensor], Tensor], outputs: Tensor, targets: Tensor) -> Tensor:
+    """The `size` of each output less its target. Labels are compared one-hot."""
     if paired(outputs.shape[1:], targets):
-        return size(outputs.flatten(1) - targets.flatten().to(outputs)).mean(1)
+        return size(outputs.flatten(1) - targets.flatten().to(outputs))
     labels = targets.flatten().long()
     one_hot = torch.arange(outputs.shape[2], device=targets.device)[:, None] == labels
-    errors = size(_classes_first(outputs) - one_hot.to(outputs)).mean(1)
-    return _mean_of_known(errors, labels)
+    return size(_classes_first(outputs) - one_hot.to(outputs)).mean(1)
 
 
-def _mean_of_known(values: Tensor, labels: Tensor) -> Tensor:
-    known = labels != IGNORED
-    return values.where(known, 0).sum(1) / known.sum()
+def _mean_of_known(values: Tensor, known: Tensor | None) -> Tensor:
+    return values.mean(1) if known is None else values.where(known, 0).sum(1) / known.sum()
 
 
 def _root_error(outputs: Tensor, targets: Tensor) -> Tensor:
-    return 0.5 * _mean_error(torch.square, outputs, targets).sqrt()
+    return 0.5 * NAMED["squared-error"]._mean(outputs, targets).sqrt()
 
 
 def _predictions(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, int]:
@@ -256,9 +294,20 @@ def _recall(outputs: Tensor, targets: Tensor, worst: bool = False) -> Tensor:
     return recalls.nan_to_num(1).amin(1) if worst else recalls.nanmean(1)
 
 
-def _accuracy(outputs: Tensor, targets: Tensor) -> Tensor:
+def _recall_terms(outputs: Tensor, targets: Tensor, worst: bool = False) -> Tensor:
+    """A hit's share of its class. For the `worst`, classes count less the better they are."""
+    predicted, labels, count = _predictions(outputs, targets)
+    hits, members = predicted == labels, _tally(labels, count, labels != IGNORED)
+    weights = 1 / members
+    if worst:
+        recalls = _tally(labels, count, hits).mean(0) / members
+        weights = weights * (-recalls.nan_to_num(math.inf) / _RECALL_GAP).softmax(0)
+    return weights[labels.clamp_min(0)] * hits
+
+
+def _hits(outputs: Tensor, targets: Tensor) -> Tensor:
     predicted, labels, _ = _predictions(outputs, targets)
-    return _mean_of_known((predicted == labels).float(), labels)
+    return (predicted == labels).float()
 
 
 def _macro_f1(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -268,28 +317,43 @@ def _macro_f1(outputs: Tensor, targets: Tensor) -> Tensor:
     return (2 * _tally(labels, count, predicted == labels) / seen).nanmean(1)
 
 
-def _mean_cost(costs: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
+def _macro_f1_terms(outputs: Tensor, targets: Tensor) -> Tensor:
+    """What a prediction adds to its class's F1, while the others are as the candidates' mean."""
+    predicted, labels, count = _predictions(outputs, targets)
+    known, hits = labels != IGNORED, predicted == labels
+    seen = (_tally(predicted, count, known) + _tally(labels, count, known)).mean(0).clamp_min(1)
+    half_f1 = _tally(labels, count, hits).mean(0) / seen
+    return (hits.float() - half_f1[predicted]) / seen[predicted]
+
+
+def _cost(costs: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
     predicted, labels, count = _predictions(outputs, targets)
     costs = costs.to(outputs.device, non_blocking=True)
-    return _mean_of_known(costs.take(labels.clamp_min(0) * count + predicted), labels)
+    return costs.take(labels.clamp_min(0) * count + predicted)
 
 
-def _mean(outputs: Tensor, _: Tensor) -> Tensor:
+def _outputs(outputs: Tensor, _: Tensor) -> Tensor:
     """For a model that needs no labels, and whose outputs are its examples' losses."""
-    return outputs.flatten(1).mean(1)
+    return outputs.flatten(1)
 
 
 _LOSSES = (
     NamedLoss("cross-entropy", "classification", _cross_entropy),
     NamedLoss("binary-cross-entropy", "binary", _binary_cross_entropy),
-    NamedLoss("squared-error", "regression", partial(_mean_error, torch.square)),
-    NamedLoss("absolute-error", "regression", partial(_mean_error, torch.abs)),
-    NamedLoss("root-error", "regression", _root_error),
-    NamedLoss("mean", "unlabelled", _mean),
-    NamedLoss("accuracy", "classification", _accuracy, maximize=True),
-    NamedLoss("macro-f1", "classification", _macro_f1, maximize=True),
-    NamedLoss("balanced-accuracy", "classification", _recall, maximize=True),
-    NamedLoss("worst-class-recall", "classification", partial(_recall, worst=True), maximize=True),
+    NamedLoss("squared-error", "regression", partial(_error, torch.square)),
+    NamedLoss("absolute-error", "regression", partial(_error, torch.abs)),
+    NamedLoss("root-error", "regression", partial(_error, torch.square), _root_error),
+    NamedLoss("mean", "unlabelled", _outputs),
+    NamedLoss("accuracy", "classification", _hits, maximize=True),
+    NamedLoss("macro-f1", "classification", _macro_f1_terms, _macro_f1, maximize=True),
+    NamedLoss("balanced-accuracy", "classification", _recall_terms, _recall, maximize=True),
+    NamedLoss(
+        "worst-class-recall",
+        "classification",
+        partial(_recall_terms, worst=True),
+        partial(_recall, worst=True),
+        maximize=True,
+    ),
 )
 NAMED = {loss.name: loss for loss in _LOSSES}
 NAMES = (*NAMED, "cost")

@@ -107,13 +107,15 @@ class ContrastiveDivergence(optim.SGD):
 class Recipe:
     """An optimiser, and the defaults that suit it."""
 
-    make: Callable[..., optim.Optimizer]
+    make: Callable[..., optim.Optimizer] | None
+    """None for `node-es`, which computes no gradient."""
     lr: float | None
     batch_size: int | None = 64
     """None is all the training data."""
     steps: int = 300
 
 
+NODE_ES = "node-es"
 _LBFGS = partial(optim.LBFGS, max_iter=5, history_size=20, line_search_fn="strong_wolfe")
 RECIPES = {
     "gd": Recipe(optim.SGD, 0.1, batch_size=None, steps=5),
@@ -129,6 +131,7 @@ RECIPES = {
     "newton-cg": Recipe(NewtonCG, 1.0, batch_size=512, steps=5),
     "cd": Recipe(ContrastiveDivergence, 0.1),
     "pcd": Recipe(partial(ContrastiveDivergence, persistent=True), 0.05),
+    NODE_ES: Recipe(None, 0.02, steps=100),
 }
 CONTRASTIVE = ("cd", "pcd")
 """These train only an RBM."""

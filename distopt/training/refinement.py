@@ -1,6 +1,7 @@
 """The refiner's turns in a hybrid run, on one device or on several that average their weights."""
 
 import math
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from distopt.data import Source
 from distopt.report import Handover
+from distopt.training.node_trainer import NodeTrainer
 from distopt.training.settings import Refiner
 from distopt.training.trainer import Trainer
 from distopt.training.validator import MovingAverage, Validator
@@ -36,41 +38,53 @@ class MeanModel(NamedTuple):
 
 
 class Refinement:
-    """Trains the validator's replica.
+    """Trains a replica, which for a gradient optimiser is the validator's.
 
     A turn is `begin`, `train` and `end` on the first worker. Others may `train` beside it.
     """
 
     def __init__(self, refiner: Refiner, validator: Validator, train: Source, rank: int) -> None:
         self.validator, task = validator, validator.task
-        parameters = [validator.eval_model.parameters[name] for name in task.refined]
-        objective, decay = task.refiner_objective, task.weight_decay
-        self.trainer = Trainer(refiner, parameters, objective, decay, train, task.seed, rank)
+        self.trainer: Trainer
+        if task.nodes:
+            self.trainer = NodeTrainer(task, train, validator.tiling, rank)
+            self.replica = self.trainer.replica
+        else:
+            self.replica = validator.eval_model
+            parameters = [self.replica.parameters[name] for name in task.refined]
+            objective, decay = task.refiner_objective, task.weight_decay
+            self.trainer = Trainer(refiner, parameters, objective, decay, train, task.seed, rank)
         self.first = rank == 0
         self.last: Tensor | None = None
         """The weights that the last turn ended with."""
+        self._last_loss: float | None = None
 
     def begin(self, weights: Tensor) -> None:
         """Load the last turn's result, unless these weights are better."""
         validator = self.validator
-        before = validator.probe(weights)
-        own = math.nan if self.last is None else validator.probe(self.last)
+        if self.last is not None and self._last_loss is None:
+            self._last_loss = validator.probe(self.last)
+        own = math.nan if self._last_loss is None else self._last_loss
+        same = self.last is not None and torch.equal(weights, self.last)
+        before = own if same else validator.probe(weights)
         if self.last is not None and validator.signed(own) <= validator.signed(before):
             weights, before = self.last, own
         else:
             self.trainer.forget()
         validator.load(weights)
+        self.replica.load_flat(weights)
         self._start = weights, before
 
     def train(self, **limits: Any) -> int:
         """Returns the steps taken."""
-        task, model = self.validator.task, self.validator.eval_model
+        task, model = self.validator.task, self.replica
 
         def average() -> None:
             if self.first and task.link_share is None:  # an average of sparse networks is dense
                 self.validator.average.add(model.weights())
 
-        with model.learning() as module, task.arithmetic(self.validator.val.device):
+        mode = nullcontext(model.module) if task.nodes else model.learning()
+        with mode as module, task.arithmetic(self.validator.val.device):
             return self.trainer.train(module, average, **limits)
 
     def end(self, steps: int, cut_short: bool) -> tuple[Handover, Tensor]:
@@ -80,13 +94,13 @@ class Refinement:
         loss: an optimiser's first steps often undo much, and no later turn would mend that.
         """
         validator, (weights, before), buffers = self.validator, self._start, self.validator.buffers
-        self.last = validator.eval_model.weights()
+        self.last = self.replica.weights()
         validator.buffers = {
             name: now
             for name, now in self._buffers().items()
             if not torch.equal(now, validator.initial_buffers[name])
         }
-        after = validator.probe(self.last)
+        after = self._last_loss = validator.probe(self.last)
         spoilt = cut_short and validator.signed(after) > SPOILT * abs(before) + validator.signed(
             before
         )
@@ -96,12 +110,12 @@ class Refinement:
         return Handover(steps, before, after), weights
 
     def model(self) -> MeanModel:
-        return MeanModel(self.validator.eval_model.weights().cpu().numpy(), self._buffers())
+        return MeanModel(self.replica.weights().cpu().numpy(), self._buffers())
 
     def load(self, model: MeanModel) -> None:
-        self.validator.eval_model.load_buffers(model.buffers)
-        self.validator.eval_model.load_flat(torch.tensor(model.weights))
+        self.replica.load_buffers(model.buffers)
+        self.replica.load_flat(torch.tensor(model.weights))
 
     def _buffers(self) -> dict[str, Tensor]:
-        now = dict(self.validator.eval_model.module.named_buffers())
+        now = dict(self.replica.module.named_buffers())
         return {name: now[name].to("cpu", copy=True) for name in self.validator.initial_buffers}

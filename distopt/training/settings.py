@@ -9,15 +9,16 @@ from pydantic import Field, field_validator, model_validator
 
 from distopt.names import import_reference, is_reference, unknown
 from distopt.options import Options
-from distopt.training.optimizers import CONTRASTIVE, RECIPES, Recipe
+from distopt.training.optimizers import CONTRASTIVE, NODE_ES, RECIPES, Recipe
 
 
 class Refiner(Options):
-    """Hands the best agent to a gradient optimiser, and takes the result back.
+    """Hands the best agent to an optimiser of all its weights, and takes the result back.
 
     With `fit(..., refiner=Refiner("adam", lr=1e-3))`, any algorithm becomes a hybrid. The names are
     gd, sgd, momentum, nesterov, adagrad, adadelta, rmsprop, adam, nadam, lbfgs and newton-cg, and
-    for an RBM cd and pcd. Each has its own defaults for `lr`, `batch_size` and `steps`.
+    for an RBM cd and pcd. node-es computes no gradient. Each has its own defaults for `lr`,
+    `batch_size` and `steps`.
     """
 
     optimizer: str | Callable[..., Any] = "adam"
@@ -31,7 +32,8 @@ class Refiner(Options):
     """When the search stagnates, at the end, or every this many generations. Under a budget of
     `seconds` or `examples`, the end is its second half."""
     loss: Any = None
-    """A loss with a gradient, to stand in for one that has none."""
+    """A loss with a gradient, or for `node-es` with a value for each example, to stand in for one
+    that has none."""
     batch_size: int | None = Field(None, ge=1, le=1 << 20)
     """Examples in a gradient step."""
     k: int = Field(1, ge=1, le=100_000)
@@ -69,6 +71,11 @@ class Refiner(Options):
         return f"{getattr(factory, '__name__', type(factory).__name__)}()"
 
     @property
+    def searches_outputs(self) -> bool:
+        """Whether it is `node-es`."""
+        return self.optimizer == NODE_ES
+
+    @property
     def takes_any_layout(self) -> bool:
         """L-BFGS, and so any optimiser of the user's, may view a gradient as one flat vector."""
         return self.optimizer in RECIPES and self.optimizer != "lbfgs"
@@ -84,6 +91,7 @@ class Refiner(Options):
             return Recipe(self.optimizer, None)
         if self.optimizer in CONTRASTIVE:
             recipe = RECIPES[self.optimizer]
+            assert recipe.make
             return replace(recipe, make=partial(recipe.make, k=self.k))
         return RECIPES.get(self.optimizer) or Recipe(import_reference(self.optimizer), None)
 

@@ -14,6 +14,7 @@ from distopt.devices import gpu_arithmetic, is_gpu
 from distopt.errors import InputError
 from distopt.evaluator.loop import Precision
 from distopt.evaluator.trace import substitute
+from distopt.nodes.plan import NodePlan
 from distopt.objectives import Objective
 from distopt.training.replica import Replica
 from distopt.training.settings import Refiner
@@ -102,12 +103,19 @@ class Task:
     """The parameters that the search moves."""
     refined: tuple[str, ...]
     """The parameters that the refiner trains."""
+    nodes: NodePlan | None
+    """For `node-es`."""
 
     @property
     def gradient_batch(self) -> int:
         """The examples in one step of the refiner."""
         refiner, size = self.refiner or Refiner(), self.data.train.size or STREAM_EPOCH
         return min(refiner.batch_size or refiner.recipe().batch_size or size, size)
+
+    @property
+    def step_cost(self) -> float:
+        """The arithmetic of one step of the refiner."""
+        return (2 * self.nodes.cost if self.nodes else 6 * self.forward_cost) * self.gradient_batch
 
     def replica(self, device: torch.device) -> Replica:
         replica = Replica(self.module, self.untrained_norms, device)

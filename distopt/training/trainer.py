@@ -55,6 +55,7 @@ class Trainer:
 
     def forget(self) -> None:
         """Start with a new optimiser: the old one's state belongs to other weights."""
+        assert self.recipe.make
         self.optimizer = self.recipe.make(self.parameters)
         if not isinstance(self.optimizer, torch.optim.Optimizer):
             kind = type(self.optimizer).__name__
@@ -84,9 +85,7 @@ class Trainer:
         on_gpu = self.source.device.type != "cpu"
         with seeded(self.seed, self.taken, *key, on_gpu=on_gpu), torch.enable_grad():
             for step in range(steps):
-                for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
-                    group["lr"] = (lr or rate) * boost * math.exp(-decay * (done + step))
-                self._step(module)
+                self._advance(module, lr, boost * math.exp(-decay * (done + step)))
                 self.taken += 1
                 last = step + 1 == steps or time.monotonic() > deadline
                 if last or self.taken % _NOTE_EVERY == 0:
@@ -121,11 +120,17 @@ class Trainer:
         if trained <= len(self.parameters):
             self.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
 
+    def _advance(self, module: nn.Module, lr: float | None, factor: float) -> None:
+        for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
+            group["lr"] = (lr or rate) * factor
+        self._step(module)
+
+    def _next_batch(self, size: int) -> Batch:
+        self.cursor += size
+        return self.source.batch(self.seed, self.cursor - size, size)
+
     def _step(self, module: nn.Module) -> None:
-        fixed = None
-        if self.batch_size:
-            fixed = self.source.batch(self.seed, self.cursor, self.batch_size)
-            self.cursor += self.batch_size
+        fixed = self._next_batch(self.batch_size) if self.batch_size else None
         if isinstance(self.optimizer, NewtonCG) and fixed:
             with twice_differentiable(module):
                 self.optimizer.descend(lambda: self._loss(module, fixed))
