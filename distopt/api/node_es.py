@@ -48,14 +48,13 @@ def plan_nodes(settings: Settings, task: Task, replica: Replica) -> NodePlan:
     algorithm, train = settings.algorithm, task.data.train
     population = isinstance(algorithm, NodeES) and settings.population
     first, second = (train.batch(task.seed, start, EXAMPLES) for start in (0, EXAMPLES))
+    unit, varies = _output_unit(task.data, task.seed), bool(task.habits.reason)
     return plan_search(
+        NodePlan(task.refined, unit, forward=task.forward_cost, retraced=varies),
         Traces(replica.module, replica.parameters),
-        task.refined,
         task.refiner_objective,
         (first, second),
         population or NodeES.populations["whole"],
-        _output_unit(task.data, task.seed),
-        task.forward_cost,
     )
 
 
@@ -63,7 +62,7 @@ def describe(plan: NodePlan) -> str:
     if plan.untraceable:
         return (
             f"node-es cannot search this model's outputs: {plan.untraceable}. It searches the "
-            "weights of one module after another, which algorithm=es does better."
+            "weights, which algorithm=es does better."
         )
     parts = [
         f"{method} for {', '.join(modules[:SHOWN])}"

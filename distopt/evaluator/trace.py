@@ -89,10 +89,13 @@ def substitute(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     return value
 
 
-def record(module: nn.Module, parameters: dict[str, Tensor], batch: Batch) -> Trace:
-    """Run the module once and keep every call that depends on its inputs or `parameters`."""
+def record(module: nn.Module, parameters: dict[str, Tensor], batch: Batch, once: bool = False) -> Trace:
+    """Run the module and keep every call that depends on its inputs or `parameters`.
+
+    A trace that serves only `once`, for this batch and these weights, may have taken any branch.
+    """
     batch = batch.clone()
-    recorder = _Recorder()
+    recorder = _Recorder(once)
     for part in parts(batch.inputs):
         recorder.add(Op(), part)
     leaves = {name: recorder.add(Op(), value) for name, value in parameters.items()}
@@ -108,8 +111,9 @@ def record(module: nn.Module, parameters: dict[str, Tensor], batch: Batch) -> Tr
 class _Recorder(TorchFunctionMode):
     """Sees every torch call. One that reads no known tensor gives a constant, and is left out."""
 
-    def __init__(self) -> None:
+    def __init__(self, once: bool) -> None:
         super().__init__()
+        self.once = once
         self.ops: list[Op] = []
         self.known: dict[int, int] = {}  # a tensor's id: the op that last wrote it
         self._alive: list[Any] = []  # so that no id is used twice
@@ -135,18 +139,28 @@ class _Recorder(TorchFunctionMode):
             if id(tensor) not in self.known:
                 return tensor
             reads.append(self.known[id(tensor)])
-            if name == "__getitem__" and tensor.dtype == torch.bool and tensor is not args[0]:
+            masks = name == "__getitem__" and tensor.dtype == torch.bool and tensor is not args[0]
+            if masks and not self.once:
                 raise Untraceable("it selects with a mask, so its shapes depend on the data")
             return Ref(reads[-1])
 
         ref_args, ref_kwargs = substitute((tuple(args), kwargs), Tensor, refer)
+        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        if reads and writes and type(ref_args[0]) is Tensor:  # one that the pass itself has made
+            if args[0]._is_view():
+                raise Untraceable(f"it writes into a part of a tensor ({name})")
+            ref_args = (args[0].clone(), *ref_args[1:])
         result = func(*args, **kwargs)
+        if reads and name == "__setitem__":
+            self.add(Op(assigned, ref_args, {}, tuple(reads)), args[0])
+            return result
         tensors = isinstance(result, Tensor) or (
             isinstance(result, tuple | list) and result and all(torch.is_tensor(r) for r in result)
         )
-        if not reads or (not tensors and name in _METADATA):
+        if not reads or (not tensors and (name in _METADATA or self.once)):
             return result
-        if not tensors or name in _SHAPED_BY_DATA or kwargs.get("out") is not None:
+        shaped = name in _SHAPED_BY_DATA and not self.once
+        if not tensors or shaped or kwargs.get("out") is not None:
             raise Untraceable(f"its control flow depends on the data ({name.strip('_')})")
         if name in _DROPOUT and not kwargs.get("training", kwargs.get("train", True)):
             self._alive.append(result)
@@ -154,12 +168,12 @@ class _Recorder(TorchFunctionMode):
             return result
         if kwargs.get("inplace"):  # a replay must not write into values that candidates share
             ref_kwargs["inplace"] = False
-        elif name.endswith("_") and not name.endswith("__"):
+        elif writes:
             func = getattr(Tensor, name[:-1], None) or getattr(nn.functional, name[:-1], None)
             if func is None:
                 raise Untraceable(f"it writes into a tensor ({name})")
-            if not isinstance(ref_args[0], Ref):
-                raise Untraceable(f"it writes into a tensor of its own making ({name})")
+            if not isinstance(ref_args[0], Ref) and type(ref_args[0]) is not Tensor:
+                raise Untraceable(f"it writes into a tensor that it keeps ({name})")
         if func is Tensor.view and not isinstance(args[-1], torch.dtype):
             func = Tensor.reshape  # candidates' activations have another layout in memory
         self.add(Op(func, ref_args, ref_kwargs, tuple(reads)), result)
@@ -169,6 +183,13 @@ class _Recorder(TorchFunctionMode):
 def pick(values: Any, place: int) -> Any:
     """One of a call's several results."""
     return values[place]
+
+
+def assigned(tensor: Tensor, place: Any, value: Any) -> Tensor:
+    """`tensor[place] = value`, on a copy."""
+    tensor = tensor.clone()
+    tensor[place] = value
+    return tensor
 
 
 def _pool_before_activation(trace: Trace) -> None:

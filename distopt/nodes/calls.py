@@ -12,7 +12,7 @@ from torch import Tensor
 from distopt.evaluator.batched import channels_last
 from distopt.evaluator.trace import Op
 
-Kind = Literal["dense", "conv", "transposed", "embedding", "norm", "scale", "shift"]
+Kind = Literal["dense", "conv", "transposed", "embedding", "norm", "slope", "scale", "shift"]
 MATRICES = ("dense", "conv", "transposed")
 """The kinds whose weights are a matrix of units by inputs."""
 
@@ -31,6 +31,7 @@ _SIGNATURES: dict[str, tuple[Kind, str]] = {
     "group_norm": ("norm", "input num_groups weight bias eps"),
     "rms_norm": ("norm", "input normalized_shape weight eps"),
     "mul": ("scale", "input weight"),
+    "prelu": ("slope", "input weight"),
     "add": ("shift", "input bias"),
 }
 _CHANNELS_LAST = ("layer_norm", "rms_norm")
@@ -65,6 +66,8 @@ class Call:
     input: int
     operand: int | None
     """The weights as the call gets them, which may be quantised, masked or normalised."""
+    offset: int | None
+    """And the bias."""
     weight: str | None
     bias: str | None
     """The names of the parameters that are searched."""
@@ -136,6 +139,8 @@ def weight_credit(op: Op, call: Call, given: Mapping[str, Any], credit: Tensor) 
         assert op.function
         bare = {name: None for name in ("weight", "bias") if name in given}
         inputs = op.function(**{**given, **bare})
+    elif call.kind == "slope":
+        inputs = F.prelu(inputs, torch.ones_like(weight)) - inputs.relu()
     return summed(credit * inputs, call, weight.shape)
 
 

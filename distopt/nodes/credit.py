@@ -109,7 +109,10 @@ class Credits:
         """The arguments and the outputs of a layer's calls, as their mean over time."""
         base, calls = self.base, source.calls
         inputs = _mean([base.values[it] for it in dict.fromkeys(call.input for call in calls)])
-        return base.arguments(calls[0].index) | {"input": inputs}, base.values[calls[-1].index]
+        own = {"weight": calls[0].operand, "bias": calls[0].offset}
+        given = {name: base.values[it] for name, it in own.items() if it is not None}
+        given = base.arguments(calls[0].index) | given | {"input": inputs}
+        return given, base.values[calls[-1].index]
 
     def _trial(self, tail: Tail, values: Sequence[Tensor]) -> Trial:
         steps = tail.stepped or not self.objective.smooth

@@ -47,12 +47,6 @@ class Graph:
         self.used = self._before([self.trace.output])
         self.mixing = [index for index in sorted(self.data & self.used) if self._mixes(index)]
 
-    @property
-    def is_random(self) -> bool:
-        return any(
-            op.name.startswith(("rand", "bernoulli", "poisson", "dropout")) for op in self.ops
-        )
-
     def layout(self) -> Layout:
         """A layer that is at no site can have no output search."""
         groups: dict[tuple[object, ...], list[Call]] = {}
@@ -124,6 +118,10 @@ class Graph:
             it.index if isinstance(it := refs.get(name), Ref) else None
             for name in ("input", "weight", "bias")
         )
+        if input not in self.data and kind == "scale":  # their order does not matter
+            input, weight = weight, input
+        elif input not in self.data and kind == "shift":
+            input, bias = bias, input
         if input not in self.data or weight in self.data or bias in self.data:
             return None
         if (kind == "transposed" and refs.get("groups", 1) > 1) or refs.get("alpha", 1) != 1:
@@ -136,7 +134,7 @@ class Graph:
         names = latent, self._latent(bias, False)[0]
         steps = tuple(it for it in sorted(self._before([weight or 0])) if self.ops[it].function)
         layout = flipped != sideways, sideways, steps, self._has_steps(steps)
-        found = Call(index, kind, unit_axis(op, kind), input, weight, *names, *layout)
+        found = Call(index, kind, unit_axis(op, kind), input, weight, bias, *names, *layout)
         return found if found.names else None
 
     def _latent(self, operand: int | None, may_flip: bool) -> tuple[str | None, bool]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from distopt.nodes.calls import kind_of, name_of
 from distopt.nodes.graph import Graph
@@ -13,21 +13,24 @@ from distopt.nodes.tmp import K
 
 Method = Literal["output search", "read-out", "block search"]
 
-ELEMENT = 16
+ELEMENT = 40
 """What a call costs for each number that it writes, in floating-point operations."""
-LOSS = 6 * ELEMENT
+LOSS = 3 * ELEMENT
 """And the loss, for each of the network's outputs."""
 CALL = 1e4
 """What it costs to make a call at all, as an example's share."""
 ALLOWANCE = K("ALLOW", 2.0)
 """What a layer's agents may cost together, as a multiple of the forward pass,"""
-SMALL_PASS = 1e6
+SMALL_PASS = 5e5
 """or of a small one."""
 FEWEST_PAIRS = 2
 READOUT_NOISE = K("RNOISE", 6.0)
 """A read-out leaves out what later layers would add. That harms about as much as this noise."""
 STEP_NOISE = 8.0
 """The factor by which steps in later layers add to the noise of an offset's credit."""
+BLOCK_NOISE = 4.0
+"""The same for a search in raw weights, whose directions are not whitened."""
+BLOCK_PAIRS = 8
 _VIEWS = frozenset("reshape flatten squeeze unsqueeze transpose permute getitem pick".split())
 
 
@@ -48,6 +51,15 @@ class Choice:
         return 2 * self.pairs * self.sites * (2 if self.readout else 1)
 
 
+class Block(NamedTuple):
+    """The parameters that are at no site, which are searched together."""
+
+    names: tuple[str, ...]
+    choice: Choice
+    share: float
+    """Of each batch. The fewer of the network's weights they are, the less time they get."""
+
+
 @dataclass(frozen=True)
 class NodePlan:
     """Made once by the driver."""
@@ -60,33 +72,33 @@ class NodePlan:
     forward: float = 0.0
     """The cost of a pass, for one example."""
     sites: dict[Key, Choice] = field(default_factory=dict)
-    blocks: dict[tuple[str, ...], Choice] = field(default_factory=dict)
-    """A step searches every site, and one of these."""
+    block: Block | None = None
+    retraced: bool = False
+    """Whether each batch needs a trace of its own."""
     untraceable: str = ""
     """Why there are no sites, if the trace is to blame."""
 
     @property
     def agents(self) -> int:
-        """The most in one step."""
-        block = max((it.agents for it in self.blocks.values()), default=0)
-        return block + sum(it.agents for it in self.sites.values())
+        """Those of one step."""
+        return sum(choice.agents for _, choice in self._choices())
 
     @property
     def cost(self) -> float:
         """Of a step, for one example. The outer products cost as much as the pass."""
-        block = max((it.cost for it in self.blocks.values()), default=0)
-        return 2 * self.forward + block + sum(it.cost for it in self.sites.values())
+        return (2 + self.retraced) * self.forward + sum(it.cost for _, it in self._choices())
 
     def methods(self) -> dict[str, list[str]]:
         """The modules that each method searches."""
         found: dict[str, dict[str, None]] = {}
-        for names, choice in [
-            *((key[0], it) for key, it in self.sites.items()),
-            *self.blocks.items(),
-        ]:
+        for names, choice in self._choices():
             modules = (name.rpartition(".")[0] or name for name in names)
             found.setdefault(choice.method, {}).update(dict.fromkeys(modules))
         return {method: list(modules) for method, modules in found.items()}
+
+    def _choices(self) -> list[tuple[tuple[str, ...], Choice]]:
+        block = [(self.block.names, self.block.choice)] if self.block else []
+        return [*((names, choice) for (names, _), choice in self.sites.items()), *block]
 
 
 class Planner:
@@ -103,9 +115,9 @@ class Planner:
         if not sites[0].tail.last and (readout := self._readout(sites)):
             found.append(readout)
         block = self.block(sites[0].key[0])
-        # Where too few pairs can be afforded, the fewest cost more than their share.
+        # Dear agents also leave time for fewer steps.
         allowance = _allowance(self.forward)
-        ranked = sorted([*found, block], key=lambda it: it.noise * max(1, it.cost / allowance))
+        ranked = sorted([*found, block], key=lambda it: it.noise * (1 + it.cost / allowance))
         return ranked[: ranked.index(block)]
 
     def block(self, names: Sequence[str]) -> Choice:
@@ -162,6 +174,7 @@ class Planner:
         pairs = _affordable(min(shape.outputs, self.pairs), 2 * each, self.forward)
         cost = 4 * pairs * each + 6 * len(sites) * shape.inputs * shape.outputs
         noise = READOUT_NOISE * max(1, min(shape.inputs, shape.outputs) / pairs)
+        noise *= 1 if site.activation else K("LINRO", 8)
         return Choice("read-out", pairs, noise, cost, shape, len(sites))
 
     def _unknown_outputs(self) -> int:
@@ -174,8 +187,8 @@ class Planner:
 
 def choose_block(weights: int, each: float, forward: float, pairs: int) -> Choice:
     """`each` is the cost of one agent on one example, and `forward` that of a whole pass."""
-    pairs = _affordable(min(weights, pairs), each, forward)
-    return Choice("block search", pairs, weights / pairs, 2 * pairs * each)
+    pairs = _affordable(min(weights, pairs, BLOCK_PAIRS), each, forward)
+    return Choice("block search", pairs, BLOCK_NOISE * weights / pairs, 2 * pairs * each)
 
 
 def _affordable(wanted: int, each: float, forward: float) -> int:

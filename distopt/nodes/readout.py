@@ -16,7 +16,7 @@ from distopt.nodes.update import Memory
 
 FEATURES = int(K("FEAT", 1024))
 """A layer's positions are pooled until its read-out has at most so many inputs."""
-_OP, _CALL = Op(F.linear), Call(0, "dense", -1, 0, None, "weight", "bias")
+_OP, _CALL = Op(F.linear), Call(0, "dense", -1, 0, None, None, "weight", "bias")
 
 
 @dataclass(frozen=True)

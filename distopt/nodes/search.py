@@ -1,5 +1,6 @@
 """One step of `node-es`: a forward pass, a search at each layer, and then every layer's move."""
 
+from collections.abc import Hashable
 from dataclasses import asdict
 from typing import Any
 
@@ -7,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from distopt.data import Batch
+from distopt.data import Batch, parts
 from distopt.evaluator.fused import Traces
-from distopt.evaluator.trace import Trace
+from distopt.evaluator.trace import record
 from distopt.nodes.credit import Credits
 from distopt.nodes.graph import Graph
 from distopt.nodes.learner import Learner
@@ -25,6 +26,7 @@ from distopt.objectives import Objective
 WARM_UP = K("WARM", 20)
 SETTLING = K("T0", 300)
 """The rate rises over the first steps, and then falls as the root of 1 + steps / `SETTLING`."""
+FEWEST_EXAMPLES = 8
 HIDDEN_UNIT = K("UNIT", 0.3)
 """The least change in a hidden layer's outputs that counts as large."""
 
@@ -50,23 +52,22 @@ class NodeSearch:
         self.memories: dict[str, Memory] = {}
         self.readouts: dict[str, dict[str, Tensor]] = {}
         """Their parameters."""
-        self._blocks = [
-            (WeightSearch(names, traces, objective, not plan.untraceable), choice)
-            for names, choice in plan.blocks.items()
-        ]
-        self._layouts: dict[int, tuple[Trace, Layout]] = {}
+        self._block = plan.block and WeightSearch(
+            plan.block.names, traces, objective, fused=not (plan.untraceable or plan.retraced)
+        )
+        self._layouts: dict[Hashable, Layout] = {}
 
     def step(self, batch: Batch, taken: int, rate: float, room: int) -> None:
         """`room` is how many numbers a tile of agents should have in one value."""
         rate *= min(1, (taken + 1) / WARM_UP) * (1 + taken / SETTLING) ** -K("DECAY", 0.5)
         decay = self.weight_decay * batch.size
-        if self._blocks:  # they take turns
-            block, choice = self._blocks[taken % len(self._blocks)]
-            memory = self._memory(repr(block.names))
-            for name, estimate in block.estimates(batch, choice.pairs, memory, room).items():
+        if self._block and (block := self.plan.block):
+            few = batch.slice(0, max(FEWEST_EXAMPLES, round(block.share * batch.size)))
+            memory, share = self._memory("block"), K("BLR", 4) * block.choice.noise**-NOISE_POWER
+            for name, estimate in self._block.estimates(few, block.choice.pairs, memory, room).items():
                 weights = self.traces.parameters[name]
-                step = memory.step(name, estimate + decay * weights)
-                weights.add_(step, alpha=rate * memory.sizes[name] * choice.noise**-NOISE_POWER)
+                step = memory.step(name, estimate + self.weight_decay * weights)
+                weights.add_(step, alpha=rate * share * memory.sizes[name])
         if self.plan.sites:
             # The inputs change ever more slowly, and so they are whitened ever more rarely.
             fresh = taken % max(8, 1 << max(0, taken.bit_length() - int(K("FR", 3)))) == 0
@@ -115,13 +116,16 @@ class NodeSearch:
         self.readouts = state["readouts"]
 
     def _pass(self, batch: Batch) -> tuple[Pass, Layout]:
-        trace = self.traces[batch]
-        base = Pass(trace, self.traces.parameters, batch)
-        if id(trace) not in self._layouts:
+        traces, retraced = self.traces, self.plan.retraced
+        trace = record(traces.module, traces.parameters, batch, True) if retraced else traces[batch]
+        base = Pass(trace, traces.parameters, batch)
+        shapes = tuple(part.shape for part in parts(batch.inputs))
+        key = shapes, tuple((op.name, op.reads) for op in trace.ops) if retraced else ()
+        if key not in self._layouts:
             if len(self._layouts) >= 64:  # as `Traces` does
                 self._layouts.clear()
-            self._layouts[id(trace)] = trace, Graph(base, self.plan.searched).layout()
-        return base, self._layouts[id(trace)][1]
+            self._layouts[key] = Graph(base, self.plan.searched).layout()
+        return base, self._layouts[key]
 
     def _learner(self, name: str, site: Site, source: Source, choice: Choice) -> Learner:
         call, tail = source.calls[0], site.tail

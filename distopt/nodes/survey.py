@@ -1,17 +1,16 @@
 """Making the plan for a model: its trace is checked, and each choice is tried once."""
 
-from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
 from distopt.data import Batch
-from distopt.data.seeding import seeded
 from distopt.devices import first_line
 from distopt.evaluator.fused import Traces
-from distopt.evaluator.trace import Untraceable
+from distopt.evaluator.trace import Trace, Untraceable, record
 from distopt.nodes.graph import Graph
-from distopt.nodes.plan import Choice, NodePlan, Planner, choose_block
+from distopt.nodes.plan import Block, Choice, NodePlan, Planner, choose_block
 from distopt.nodes.replay import Pass
 from distopt.nodes.search import NodeSearch
 from distopt.nodes.sites import Key, Layout, Site
@@ -23,65 +22,73 @@ EXAMPLES = 13
 
 
 def plan_search(
+    plan: NodePlan,
     traces: Traces,
-    searched: Sequence[str],
     objective: Objective,
     batches: tuple[Batch, Batch],
     population: int,
-    unit: float,
-    forward_cost: float,
 ) -> NodePlan:
-    """The second batch only checks the first one's trace. `unit` is the `NodePlan`'s."""
-    plan, pairs = NodePlan(tuple(searched), unit), max(1, population // 2)
+    """Fill in a plan that has its `searched`, its `unit` and an estimate of `forward`.
+
+    It is `retraced` already if the module is known to differ from one pass to the next.
+    """
+    pairs, sizes = max(1, population // 2), {n: traces.parameters[n].numel() for n in plan.searched}
     try:
-        base = _checked_pass(traces, *batches)
+        base, retraced = _traced_pass(traces, *batches, plan.retraced)
     except Untraceable as error:
-        plan = replace(plan, untraceable=str(error), forward=forward_cost)
-        blocks = {
-            names: choose_block(_size(traces, names), forward_cost, forward_cost, pairs)
-            for names in _by_module(searched)
-        }
-        return replace(plan, blocks=blocks)
+        choice = choose_block(sum(sizes.values()), plan.forward, plan.forward, pairs)
+        return replace(plan, untraceable=str(error), block=Block(plan.searched, choice, 1.0))
     terms = objective.terms(base.outputs[None], base.targets).shape[1:]
     apart = tuple(axis for axis, size in enumerate(terms) if axis and size > 1)
-    graph = Graph(base, searched)
+    graph = Graph(base, plan.searched)
     layout = graph.layout()
     planner = Planner(graph, layout.end, pairs, apart)
-    plan = replace(plan, apart=apart, forward=planner.forward)
+    plan = replace(plan, apart=apart, forward=planner.forward, retraced=retraced)
     groups: dict[Key, list[Site]] = {}
     for site in layout.sites:
         groups.setdefault(site.key, []).append(site)
     sites: dict[Key, Choice] = {}
     for key, group in groups.items():
         trials = (replace(plan, sites={key: it}) for it in planner.options(group))
-        working = (
-            it for it in trials if _works(NodeSearch(it, traces, objective, 0), base, layout)
-        )
-        sites |= next(working, plan).sites
-    covered = {name for names, _ in sites for name in names}
-    left = [it for it in searched if it not in covered and base.trace.parameters[it] in graph.used]
-    return replace(plan, sites=sites, blocks={it: planner.block(it) for it in _by_module(left)})
+        searches = (NodeSearch(it, traces, objective, 0) for it in trials)
+        sites |= next((it.plan.sites for it in searches if _works(it, base, layout)), {})
+    # A trace of one batch misses the other branches, and what has left torch and come back.
+    used = [it for it in sizes if retraced or base.trace.parameters[it] in graph.used]
+    left = tuple(it for it in used if not any(it in names for names, _ in sites))
+    if not left:
+        return replace(plan, sites=sites)
+    share = min(1.0, 2 * sum(sizes[it] for it in left) / sum(sizes.values()))
+    return replace(plan, sites=sites, block=Block(left, planner.block(left), share))
 
 
-def _checked_pass(traces: Traces, batch: Batch, other: Batch) -> Pass:
-    """Raises `Untraceable` unless the trace gives what the module does, on other examples."""
-    trace = traces[batch]
-    if traces[other] is not trace:  # they differ in shape
-        other = batch
+def _traced_pass(traces: Traces, batch: Batch, other: Batch, varies: bool) -> tuple[Pass, bool]:
+    """A pass on `batch`, and whether its trace serves no other."""
+    with suppress(Untraceable):
+        if not varies:
+            trace = traces[batch]
+            _check(trace, traces, other if traces[other] is trace else batch)
+            return _replayed(trace, traces, batch), False
+    trace = record(traces.module, traces.parameters, batch, once=True)
+    if not varies:
+        _check(trace, traces, batch)
+    return _replayed(trace, traces, batch), True
+
+
+def _replayed(trace: Trace, traces: Traces, batch: Batch) -> Pass:
     try:
-        with seeded(0):
-            found = Pass(trace, traces.parameters, other).outputs
+        return Pass(trace, traces.parameters, batch)
     except Exception as error:
         raise Untraceable(f"a call in it cannot be repeated ({first_line(error):.80})") from error
-    with seeded(0):
-        expected = other.clone().call(traces.module)
-    tolerance = 1e-3 * float(expected.nan_to_num(0, 0, 0).float().std(correction=0)) + 1e-7
-    close = torch.isclose(found.float(), expected.float(), 1e-3, tolerance, equal_nan=True)
-    # A step may round the other way, which spoils an example. A wrong trace spoils most.
-    agreeing = close.reshape(len(close), -1).all(1).float().mean()
-    if agreeing < 0.5 and not Graph(Pass(trace, traces.parameters, batch), ()).is_random:
+
+
+def _check(trace: Trace, traces: Traces, batch: Batch) -> None:
+    """A step may round the other way, which spoils an example. A wrong trace spoils most."""
+    found = _replayed(trace, traces, batch).outputs.float()
+    expected = batch.clone().call(traces.module).float()
+    tolerance = 1e-3 * float(expected.nan_to_num(0, 0, 0).std(correction=0)) + 1e-7
+    close = torch.isclose(found, expected, 1e-3, tolerance, equal_nan=True)
+    if close.reshape(len(close), -1).all(1).float().mean() < 0.7:
         raise Untraceable("its traced outputs differ from its own")
-    return Pass(trace, traces.parameters, batch)
 
 
 def _works(search: NodeSearch, base: Pass, layout: Layout) -> bool:
@@ -93,14 +100,3 @@ def _works(search: NodeSearch, base: Pass, layout: Layout) -> bool:
             raise
         return False
     return True
-
-
-def _by_module(names: Sequence[str]) -> list[tuple[str, ...]]:
-    groups: dict[str, list[str]] = {}
-    for name in names:
-        groups.setdefault(name.rpartition(".")[0], []).append(name)
-    return [tuple(group) for group in groups.values()]
-
-
-def _size(traces: Traces, names: Sequence[str]) -> int:
-    return sum(traces.parameters[name].numel() for name in names)

@@ -27,7 +27,7 @@ class WeightSearch:
         self.mode: EvalMode | None = None if fused else "loop"
 
     def estimates(self, batch: Batch, pairs: int, memory: Memory, room: int) -> dict[str, Tensor]:
-        """Of the slope of the loss, in the unit of the other layers' credit."""
+        """Of the slope of the loss."""
         traces, parameters = self.traces, self.traces.parameters
         if not memory.sizes:
             memory.sizes = spreads(self.names, parameters)
@@ -50,7 +50,7 @@ class WeightSearch:
                 2
             )
             total += (up - down).float().nan_to_num(0, 0, 0) @ signs
-        total *= sign(self.objective.maximize) * batch.size / (2 * pairs)
+        total *= sign(self.objective.maximize) / (2 * pairs)
         parts = total.split([span.length for span in block.spans])
         return {
             span.name: (part / span.scale).view(parameters[span.name].shape)
