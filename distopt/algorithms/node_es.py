@@ -24,7 +24,7 @@ class NodeES(Gradient):
     populations = {"function": 64, "whole": 64, "blocks": 64}
 
     rate: float | None = Field(None, gt=0, le=10)
-    """The change that a step makes in a layer's outputs, at first. By default 0.02, and more with
+    """The change that a step makes in a layer's outputs, at first. By default 0.028, and more with
     larger batches or several actors."""
 
     def start(self, pop: Population) -> None:

@@ -25,9 +25,9 @@ from distopt.data import Batch, Schema
 from distopt.data.seeding import Generators
 from distopt.engine.job import Job
 from distopt.errors import InputError
-from distopt.evaluator.blocks import spreads
 from distopt.evaluator.fused import Traces, fastest_mode
 from distopt.evaluator.loop import Precision
+from distopt.evaluator.scales import spreads
 from distopt.models import trial_outputs
 from distopt.profiles import PROFILES, Kind, Sizing
 from distopt.runtime.local import check_memory, local_device

@@ -49,7 +49,7 @@ class Averaging:
             return None
         size = sum(p.numel() * p.element_size() for p in task.module.parameters())
         return cls(
-            task.step_cost + profile.generation_cost / 10,
+            task.step_cost,
             profile.generation_cost / 2 + size * profile.byte_cost,
             refiner.steps or refiner.recipe().steps,
             task.gradient_batch,

@@ -18,6 +18,7 @@ from distopt.blocks.layers import Layer
 from distopt.data import Batch
 from distopt.devices import download, upload
 from distopt.evaluator.blocks import Block, PlainBlock, Span, UnitBlock
+from distopt.evaluator.scales import column_units, principal
 from distopt.population.rng import generator
 from distopt.training.units import magnitudes
 
@@ -29,8 +30,6 @@ CHUNK = 128
 """The examples in a pass that collects them."""
 DAMPING = 0.3
 """Added to each direction's variance, as a share of the mean, so that weak ones stay calm."""
-SPREAD = 3.0
-"""The factor by which the sizes of columns in one unit may differ from their median."""
 FAVOUR = 1.25
 """A direction's chance of being searched goes as this power of its variance."""
 _KEYS = {"mode": "way", "directions": "basis"}
@@ -163,7 +162,7 @@ def whiten(
                 batch.slice(start, start + chunk).clone().call(network)
     x = torch.cat(samples).nan_to_num(0, 0, 0)
     mean = x.mean(0) if layer.bias else torch.zeros_like(x[0])
-    sizes = _units(x - mean) if layer.first else torch.ones_like(mean)
+    sizes = column_units(magnitudes(x - mean)) if layer.first else torch.ones_like(mean)
     x = (x - mean) / sizes
     variances, axes = _principal(x, rng)
     typical = float(x.square().mean()) or 1.0
@@ -178,17 +177,6 @@ def whiten(
             arrays[name] = torch.cat([arrays[name], torch.full_like(arrays[name][:1], value)])
     size = float(torch.stack(powers).mean().sqrt().nan_to_num(0, 0, 0))
     return dict(zip(arrays, download(list(arrays.values())), strict=True)), size
-
-
-def _units(columns: Tensor) -> Tensor:
-    """What brings each column near the usual size.
-
-    A hidden input's size says how much it matters, and so does a pixel's. But a column of the data
-    that is far from the others' size is in another unit.
-    """
-    sizes = magnitudes(columns)
-    sizes = sizes / sizes.median()
-    return sizes / sizes.clamp(1 / SPREAD, SPREAD)
 
 
 def _sample(module: nn.Module, inputs: Tensor, count: int, rng: np.random.Generator) -> Tensor:
@@ -226,12 +214,6 @@ def _sample(module: nn.Module, inputs: Tensor, count: int, rng: np.random.Genera
 
 
 def _principal(x: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """The largest variances `[k]` of the rows of `x`, and their directions `[k, fan_in]`."""
-    span = None
-    if x.shape[1] > RANK:  # a randomised range finder keeps the eigenproblem small
-        probes = upload(rng.standard_normal((len(x), RANK), np.float32), x.device)
-        span = torch.linalg.qr(x.T @ probes).Q
-        x = x @ span
-    variances, axes = torch.linalg.eigh((x.T @ x / len(x)).double())
-    axes = axes.T.float()
-    return variances.float().clamp(min=0), axes if span is None else axes @ span.T
+    return principal(
+        x, RANK, lambda shape: upload(rng.standard_normal(shape, np.float32), x.device)
+    )

@@ -10,9 +10,10 @@ from distopt.blocks.basis import CHUNK, BlockShape, LayerBasis, error_directions
 from distopt.blocks.plan import LayerPlan, NetworkTask
 from distopt.data import Batch
 from distopt.devices import gpu_arithmetic
-from distopt.evaluator.blocks import Block, spreads
+from distopt.evaluator.blocks import Block
 from distopt.evaluator.fused import Traces, fastest_mode
 from distopt.evaluator.loop import LoopEvaluator
+from distopt.evaluator.scales import spreads
 from distopt.models import outputs_of
 from distopt.profiles import Tiling
 

@@ -76,6 +76,14 @@ class NetworkTask(Task):
         return max(algorithm.smallest, math.ceil(usual * FEWER_AGENTS))
 
     @property
+    def step_cost(self) -> float:
+        """Of one step of the refiner, with its calls."""
+        calls = self.sizing.profile.generation_cost / 10
+        if self.nodes:
+            return 2 * self.nodes.cost * self.gradient_batch + calls * (1 + len(self.nodes.sites))
+        return 6 * self.forward_cost * self.gradient_batch + calls
+
+    @property
     def fixed_batch(self) -> bool:
         """Whether every batch is the same, so that a loss stays true."""
         return self.data.train.is_fixed(self.plans[0].batch_size)

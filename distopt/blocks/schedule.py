@@ -121,7 +121,8 @@ class NetworkSchedule(Schedule):
             self._validate(pop, report, searched=False)
         elif self.handover and self.handover.when == "end" and not self.state.handed:
             self._validate(pop, report)
-            self._refine(pop, report, Turn(), Budget())
+            if self._affordable_steps(pop) != 0:
+                self._refine(pop, report, Turn(), Budget())
         self._validate(pop, report)
 
     def save(self) -> dict[str, Any]:
@@ -278,18 +279,23 @@ class NetworkSchedule(Schedule):
             network = self._network(pop, searched)
             return pop.dispatcher.call(NetworkProblem.probe, *network)
 
+        if self._affordable_steps(pop) == 0:
+            return None
         if self.algorithm.refiner:
             return self._own_turn(pop)
         return self.handover.turn(self.state, report, at_rest, probe) if self.handover else None
+
+    def _affordable_steps(self, pop: Population) -> int | None:
+        """If a limit of evaluations, which is never exceeded, holds for the refiner too."""
+        limit = self.step_agents and self.budget.evaluations
+        return (limit - pop.evaluations) // self.step_agents if limit else None
 
     def _refine(self, pop: Population, report: Report, turn: Turn, budget: Budget) -> None:
         state, workers = self.state, pop.dispatcher
         seconds = (budget.seconds or math.inf) - report.seconds
         examples = ((budget.examples or math.inf) - report.examples) / (self.step_agents or 3)
         ranks = self.averaging.ranks(workers, turn) if self.averaging else [0]
-        if self.step_agents and self.budget.evaluations:  # which is never exceeded
-            if not (steps := (self.budget.evaluations - pop.evaluations) // self.step_agents):
-                return self._rest(pop) if self._at_rest(pop) else None
+        if (steps := self._affordable_steps(pop)) is not None:
             ranks = ranks[:steps]
             examples = min(examples, (steps - steps % len(ranks)) * self.gradient_batch)
         row, factor = self._network(pop, True)
@@ -319,7 +325,7 @@ class NetworkSchedule(Schedule):
         pop.evaluations += agents
         report.evaluations += agents
         self.state.evaluations += agents
-        return steps * (self.step_cost + self.profile.generation_cost / 10)
+        return steps * self.step_cost
 
 
 class BlockSchedule(NetworkSchedule):

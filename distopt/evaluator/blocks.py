@@ -4,7 +4,7 @@ A block has the `names` of the parameters that it changes and the `width` of its
 turns `[n, width]` rows into changes. A row of zeros changes nothing, unless it switches links off.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,16 +33,6 @@ class Span(NamedTuple):
     scale: float
     fixed: slice = slice(0, 0)
     """The part of it that never moves."""
-
-
-def spreads(names: Iterable[str], parameters: Mapping[str, Tensor]) -> dict[str, float]:
-    """Each parameter's root mean square. One that is all zeros gets a size from its shape."""
-    sizes = {}
-    for name in names:
-        values = parameters[name]
-        usual = values[0].numel() ** -0.5 if values.ndim > 1 else 0.1
-        sizes[name] = float(values.square().mean().sqrt()) or usual
-    return sizes
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,9 @@ def substitute(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     return value
 
 
-def record(module: nn.Module, parameters: dict[str, Tensor], batch: Batch, once: bool = False) -> Trace:
+def record(
+    module: nn.Module, parameters: dict[str, Tensor], batch: Batch, once: bool = False
+) -> Trace:
     """Run the module and keep every call that depends on its inputs or `parameters`.
 
     A trace that serves only `once`, for this batch and these weights, may have taken any branch.

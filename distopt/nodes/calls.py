@@ -78,6 +78,8 @@ class Call:
     """The calls that make the operand."""
     quantised: bool = False
     """Whether one of those is a step."""
+    reads_columns: bool = False
+    """Whether it is a dense layer on the data itself, whose columns may be in any units."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -106,7 +108,7 @@ def outer_product(call: Call, given: Mapping[str, Any], credit: Tensor) -> Tenso
 
 
 def input_vectors(op: Op, call: Call, given: Mapping[str, Any], most: int) -> Tensor:
-    """`[count, groups, fan_in]`: about `most` of the vectors that the units see, if there are so many."""
+    """`[count, groups, fan_in]`: up to about `most` of the vectors that the units see."""
     inputs = given["input"]
     if call.kind == "dense":
         vectors = inputs.reshape(-1, 1, inputs.shape[-1])

@@ -17,13 +17,16 @@ from distopt.nodes.offsets import Trial, from_grid, search_through, search_units
 from distopt.nodes.readout import Readout
 from distopt.nodes.replay import Pass
 from distopt.nodes.sites import Site, Source, Tail
-from distopt.nodes.tmp import K
 from distopt.objectives import Objective
 
-NARROW, WIDE = K("NARROW", 0.03), K("WIDE", 0.3)
+NARROW, WIDE = 0.03, 0.3
 """The size of an offset as a share of the values' spread: usually, and where steps follow."""
-RESPONSE, WIDE_RESPONSE = K("RESP", 0.1), K("WRESP", 0.5)
+VARIETY = 3.0
+"""Under a loss with steps the size varies by this factor, so that examples far from one count."""
+RESPONSE, WIDE_RESPONSE = 0.1, 0.35
 """The same for measuring an activation's response."""
+THRESHOLD = 0.5
+"""Before a step, the spread counts as at least this, so that silent neurons can be woken."""
 
 
 @dataclass
@@ -68,13 +71,11 @@ class Credits:
         """
         if not site.activation:
             return credit
-        base, steps = self.base, site.stepped
+        base = self.base
         spread = base.values[site.outputs[0]][:32].std(correction=0)
-        size = (
-            WIDE_RESPONSE * spread.clamp_min(K("WFLOOR", 0.5))
-            if steps
-            else RESPONSE * spread + 1e-12
-        )
+        size = RESPONSE * spread + 1e-12
+        if site.stepped:
+            size = WIDE_RESPONSE * spread.clamp_min(THRESHOLD)
         up, down = (
             base.rerun({it: base.values[it] + shift for it in site.outputs}, site.activation)
             for shift in (size, -size)
@@ -117,8 +118,12 @@ class Credits:
     def _trial(self, tail: Tail, values: Sequence[Tensor]) -> Trial:
         steps = tail.stepped or not self.objective.smooth
         widest = max(math.prod(self.base.ops[it].shape) for it in (*tail.entries, *tail.calls))
-        least = (self.unit if tail.last else 1.0) * (0.5 if steps else 0.1 if tail.last else 1e-3)
+        least = (self.unit if tail.last else 1.0) * (
+            THRESHOLD if steps else 0.1 if tail.last else 1e-3
+        )
         entries, size = dict(zip(tail.entries, values, strict=True)), WIDE if steps else NARROW
+        if not self.objective.smooth:
+            size *= VARIETY ** float(2 * torch.rand(()) - 1)
         return Trial(
             self.base, entries, tail.calls, self.objective, size, least, self.room // widest
         )

@@ -73,9 +73,9 @@ class Graph:
         for index in sorted(live):
             size = self.base.outputs.numel()
             fits = self._by_example(index) and self.base.values[index].numel() == size
-            if index >= max(self.mixing, default=0) and reach <= index and fits:
-                if self.base.values[index].is_floating_point():
-                    return index
+            alone = index >= max(self.mixing, default=0) and reach <= index
+            if alone and fits and self.base.values[index].is_floating_point():
+                return index
             reach = max([reach, *(it for it in self.readers[index] if it in live)])
         return self.trace.output
 
@@ -133,7 +133,8 @@ class Graph:
         sideways = kind == "transposed" or name_of(op) in ("matmul", "mm")
         names = latent, self._latent(bias, False)[0]
         steps = tuple(it for it in sorted(self._before([weight or 0])) if self.ops[it].function)
-        layout = flipped != sideways, sideways, steps, self._has_steps(steps)
+        columns = kind == "dense" and self._before([input]).isdisjoint(self.mixing)
+        layout = flipped != sideways, sideways, steps, self._has_steps(steps), columns
         found = Call(index, kind, unit_axis(op, kind), input, weight, bias, *names, *layout)
         return found if found.names else None
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distopt.evaluator.scales import column_units
 from distopt.evaluator.trace import Op
 from distopt.nodes.calls import (
     MATRICES,
@@ -17,21 +18,22 @@ from distopt.nodes.calls import (
     weight_credit,
 )
 from distopt.nodes.replay import Pass
-from distopt.nodes.tmp import K
 from distopt.nodes.update import Memory, Whitening
 
+RANK = 64
+"""The most directions of a layer's input that are whitened."""
 SAMPLES = 1024
 """Inputs, or patches of them, from which a layer's whitening is found."""
-QUANTISED_WHITENING = K("QW", 0.5)
-"""Rounding disturbs the strong directions most, so those must stay quick to mend it."""
-PLAIN_RATE = K("PLAIN", 0.3)
+SHRINKAGE = 0.04
+"""The share of a matrix that a step takes away, times the rate. It limits overfitting."""
+PLAIN_RATE = 0.3
 """For biases and other weights that are no matrix, as a share of the rate."""
 
 
 class Learner:
     """It collects the credit of one step from each of the layer's uses, and then moves it.
 
-    `unit` is the least change in its outputs that counts as large, and `share` a factor of its rate.
+    `unit` is the least change in its outputs that counts as large, and `share` scales its rate.
     If it is `normalised`, BatchNorm takes the mean from its outputs.
     """
 
@@ -89,9 +91,9 @@ class Learner:
         call, memory = self._call, self.memory
         bias = call.bias if call.bias in self._estimates else None
         if self._vectors:
-            vectors, centred = torch.cat(self._vectors).nan_to_num(0, 0, 0), bool(bias)
-            strength = QUANTISED_WHITENING if call.quantised else K("WS", 1.0)
-            memory.whitening = Whitening.of(vectors, centred or self.normalised, strength)
+            self._whiten(
+                torch.cat(self._vectors).nan_to_num(0, 0, 0), bool(bias) or self.normalised
+            )
         whitening, weights = memory.whitening, as_matrix(self.parameters[name], call.flipped)
         assert whitening
         if bias:
@@ -100,16 +102,27 @@ class Learner:
             before = self._mean_outputs(self._operand, whitening.mean)
         if decay:
             estimate = estimate + decay * weights.reshape(estimate.shape)
-        step = whitening(memory.step(name, whitening(estimate))).view(weights.shape)
-        if K("WD", 0):
-            weights.mul_(1 - rate * K("WD", 0))
-        if call.quantised and K("QWD", 0):
-            weights.mul_(1 - rate * K("QWD", 0))
+        step = whitening.back(memory.step(name, whitening.forth(estimate))).view(weights.shape)
+        if not call.quantised:
+            weights.mul_(1 - rate * SHRINKAGE)
         weights.addcmul_(step, memory.sizes[name] * whitening.scale, value=rate)
         if bias:
             made = base.rerun({}, call.preparation) if base else {}
             after = self._mean_outputs(made.get(call.operand or 0, self._operand), whitening.mean)
             self.parameters[bias].view(-1).add_(before - after)
+
+    def _whiten(self, vectors: Tensor, centred: bool) -> None:
+        """Rounding disturbs the strong directions most, so quantised weights stay quick in them."""
+        call, memory = self._call, self.memory
+        mean, units = vectors.mean(0) * centred, torch.ones_like(vectors[0, 0])
+        vectors = (vectors - mean).flatten(0, 1)
+        if call.reads_columns and not call.quantised:
+            reach = memory.sizes["inputs"] = (
+                vectors.abs().amax(0).clamp_min(memory.sizes.get("inputs", 0))
+            )
+            # One that has not varied yet may do so later, so it is taken to be as large as any.
+            units = column_units(reach.where(reach > 0, reach.max().clamp_min(1e-30)))
+        memory.whitening = Whitening.of(vectors, mean, units, 0 if call.quantised else RANK)
 
     def _mean_outputs(self, operand: Any, mean: Tensor) -> Tensor:
         matrix = as_matrix(operand, self._call.operand_flipped).reshape(

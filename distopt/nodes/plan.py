@@ -9,7 +9,6 @@ from distopt.nodes.calls import kind_of, name_of
 from distopt.nodes.graph import Graph
 from distopt.nodes.readout import Shape, grid_for
 from distopt.nodes.sites import Key, Site, Tail
-from distopt.nodes.tmp import K
 
 Method = Literal["output search", "read-out", "block search"]
 
@@ -19,13 +18,15 @@ LOSS = 3 * ELEMENT
 """And the loss, for each of the network's outputs."""
 CALL = 1e4
 """What it costs to make a call at all, as an example's share."""
-ALLOWANCE = K("ALLOW", 2.0)
+ALLOWANCE = 2.0
 """What a layer's agents may cost together, as a multiple of the forward pass,"""
 SMALL_PASS = 5e5
 """or of a small one."""
 FEWEST_PAIRS = 2
-READOUT_NOISE = K("RNOISE", 6.0)
+READOUT_NOISE = 6.0
 """A read-out leaves out what later layers would add. That harms about as much as this noise."""
+LINEAR_READOUT = 8.0
+"""The factor by which it harms more if no activation follows the layer, as for attention's keys."""
 STEP_NOISE = 8.0
 """The factor by which steps in later layers add to the noise of an offset's credit."""
 BLOCK_NOISE = 4.0
@@ -45,6 +46,11 @@ class Choice:
     """Of all the agents, on one example."""
     readout: Shape | None = None
     sites: int = 1
+
+    @property
+    def rate(self) -> float:
+        """A factor of the layer's: the noisier its credit, the smaller its steps."""
+        return 1.0 if self.readout else float(self.noise**-0.25)
 
     @property
     def agents(self) -> int:
@@ -174,7 +180,7 @@ class Planner:
         pairs = _affordable(min(shape.outputs, self.pairs), 2 * each, self.forward)
         cost = 4 * pairs * each + 6 * len(sites) * shape.inputs * shape.outputs
         noise = READOUT_NOISE * max(1, min(shape.inputs, shape.outputs) / pairs)
-        noise *= 1 if site.activation else K("LINRO", 8)
+        noise *= 1 if site.activation else LINEAR_READOUT
         return Choice("read-out", pairs, noise, cost, shape, len(sites))
 
     def _unknown_outputs(self) -> int:

@@ -11,10 +11,9 @@ from distopt.evaluator.trace import Op
 from distopt.nodes.calls import Call
 from distopt.nodes.learner import Learner
 from distopt.nodes.offsets import to_grid
-from distopt.nodes.tmp import K
 from distopt.nodes.update import Memory
 
-FEATURES = int(K("FEAT", 1024))
+FEATURES = 1024
 """A layer's positions are pooled until its read-out has at most so many inputs."""
 _OP, _CALL = Op(F.linear), Call(0, "dense", -1, 0, None, None, "weight", "bias")
 

@@ -1,5 +1,6 @@
 """One step of `node-es`: a forward pass, a search at each layer, and then every layer's move."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import asdict
 from typing import Any
@@ -18,27 +19,23 @@ from distopt.nodes.plan import Choice, NodePlan
 from distopt.nodes.readout import Readout
 from distopt.nodes.replay import Pass
 from distopt.nodes.sites import Layout, Site, Source
-from distopt.nodes.tmp import K
 from distopt.nodes.update import Memory
 from distopt.nodes.weights import WeightSearch
 from distopt.objectives import Objective
 
-WARM_UP = K("WARM", 20)
-SETTLING = K("T0", 300)
+WARM_UP = 20
+SETTLING = 300
 """The rate rises over the first steps, and then falls as the root of 1 + steps / `SETTLING`."""
-FEWEST_EXAMPLES = 8
-HIDDEN_UNIT = K("UNIT", 0.3)
+HIDDEN_UNIT = 0.3
 """The least change in a hidden layer's outputs that counts as large."""
 
 # Factors of a layer's rate.
-NORMALISED_RATE = K("NORMED", 3)
+NORMALISED_RATE = 3
 """BatchNorm undoes any growth of the weights before it, which slows them."""
-QUANTISED_RATE = K("QUANT", 4)
+QUANTISED_RATE = 4
 """Only the steps that cross a threshold count."""
-FIRING_RATE = K("FIRE", 0.25)
+FIRING_RATE = 0.25
 """For a last layer with steps after it, whose outputs saturate."""
-NOISE_POWER = K("NP", 0.25)
-"""The noisier a layer's credit, the smaller its steps."""
 
 
 class NodeSearch:
@@ -52,26 +49,19 @@ class NodeSearch:
         self.memories: dict[str, Memory] = {}
         self.readouts: dict[str, dict[str, Tensor]] = {}
         """Their parameters."""
-        self._block = plan.block and WeightSearch(
-            plan.block.names, traces, objective, fused=not (plan.untraceable or plan.retraced)
-        )
+        fused = not (plan.untraceable or plan.retraced)
+        self._block = plan.block and WeightSearch(plan.block, traces, objective, fused)
         self._layouts: dict[Hashable, Layout] = {}
 
     def step(self, batch: Batch, taken: int, rate: float, room: int) -> None:
         """`room` is how many numbers a tile of agents should have in one value."""
-        rate *= min(1, (taken + 1) / WARM_UP) * (1 + taken / SETTLING) ** -K("DECAY", 0.5)
-        decay = self.weight_decay * batch.size
-        if self._block and (block := self.plan.block):
-            few = batch.slice(0, max(FEWEST_EXAMPLES, round(block.share * batch.size)))
-            memory, share = self._memory("block"), K("BLR", 4) * block.choice.noise**-NOISE_POWER
-            for name, estimate in self._block.estimates(few, block.choice.pairs, memory, room).items():
-                weights = self.traces.parameters[name]
-                step = memory.step(name, estimate + self.weight_decay * weights)
-                weights.add_(step, alpha=rate * share * memory.sizes[name])
+        rate *= min(1, (taken + 1) / WARM_UP) / math.sqrt(1 + taken / SETTLING)
+        if self._block:
+            self._block.step(batch, self._memory("block"), rate, self.weight_decay, room)
         if self.plan.sites:
             # The inputs change ever more slowly, and so they are whitened ever more rarely.
-            fresh = taken % max(8, 1 << max(0, taken.bit_length() - int(K("FR", 3)))) == 0
-            self.search(*self._pass(batch), rate, decay, fresh, room)
+            fresh = taken % max(8, 1 << max(0, taken.bit_length() - 3)) == 0
+            self.search(*self._pass(batch), rate, self.weight_decay * batch.size, fresh, room)
 
     def search(
         self, base: Pass, layout: Layout, rate: float, decay: float, fresh: bool, room: int
@@ -99,7 +89,7 @@ class NodeSearch:
         for learner in learners.values():
             learner.move(rate, decay, base)
         for readout in readouts.values():
-            readout.learner.move(rate * K("RO", 1))
+            readout.learner.move(rate)
 
     def forget(self) -> None:
         """The weights are others now. The read-outs stay, since those are seldom far off."""
@@ -129,10 +119,10 @@ class NodeSearch:
 
     def _learner(self, name: str, site: Site, source: Source, choice: Choice) -> Learner:
         call, tail = source.calls[0], site.tail
-        share = K("LOCAL", 1) if choice.readout else choice.noise**-NOISE_POWER
+        share = choice.rate
         share *= NORMALISED_RATE if source.normalised else 1
         share *= QUANTISED_RATE if call.quantised else 1
-        share *= FIRING_RATE if tail.last and tail.stepped else K("HEAD", 1) if tail.last else 1
+        share *= FIRING_RATE if tail.last and tail.stepped else 1
         unit = self.plan.unit if tail.last else HIDDEN_UNIT
         return Learner(self.traces.parameters, self._memory(name), unit, share, source.normalised)
 

@@ -1,4 +1,4 @@
-"""The places in a traced forward pass at which offsets are made. Numbers are places in the trace."""
+"""Where offsets are made in a forward pass. Numbers are places in its trace."""
 
 from dataclasses import dataclass
 

@@ -96,7 +96,5 @@ def _works(search: NodeSearch, base: Pass, layout: Layout) -> bool:
     try:
         search.search(base, layout, 0.0, 0.0, True, PROFILES["cpu"].activation_tile)
     except Exception:
-        if __import__("os").environ.get("STRICT"):
-            raise
         return False
     return True

@@ -1,16 +1,16 @@
 """From credit to new weights: Adam's rule, along the whitened inputs of a layer."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from distopt.nodes.tmp import K
 
-MOMENTUM, MEMORY = K("B1", 0.9), K("B2", 0.99)
-RANK = int(K("RANK", 64))
-"""The most directions of a layer's input that are whitened."""
-DAMPING = K("DAMP", 0.3)
+from distopt.evaluator.scales import principal
+
+MOMENTUM, MEMORY = 0.9, 0.99
+DAMPING = 0.3
 """Added to each direction's variance, as a share of the mean, so that weak ones stay calm."""
 
 
@@ -33,39 +33,40 @@ class Moments:
 
 @dataclass
 class Whitening:
-    """A symmetric matrix that shrinks the strongest directions of some vectors to the others."""
+    """It shrinks the strongest directions of some vectors to the others."""
 
     axes: Tensor  # [k, fan_in]
     gains: Tensor  # [k], less 1
     mean: Tensor  # [groups, fan_in]
-    """That which was taken from the vectors."""
+    units: Tensor  # [fan_in]
+    """The vectors lose this mean first, and are divided by these."""
     scale: Tensor
     """Makes a step of random signs change a unit's outputs by about 1."""
 
     @classmethod
-    def of(cls, vectors: Tensor, centred: bool, strength: float) -> Self:
-        """Of `[count, groups, fan_in]`. At a `strength` of 1 the directions become equal."""
-        mean = vectors.mean(0) * centred
-        vectors = (vectors - mean).flatten(0, 1)
-        (count, width), span, usual = vectors.shape, None, vectors.square().mean()
-        usual = torch.where(usual > 0, usual, 1)
-        vectors = vectors / usual.sqrt()
-        rank = min(RANK, max(1, count // 2))
-        if width > rank:  # a randomised range finder keeps the eigenproblem small
-            probes = torch.randn(width, rank, device=vectors.device)
-            for _ in range(2):
-                probes = span = torch.linalg.qr(vectors.T @ (vectors @ probes)).Q
-            vectors = vectors @ span
-        variances, axes = torch.linalg.eigh(vectors.T @ vectors / count)
-        variances, others = variances.clamp_min(0), width - len(variances)
-        rest = (width - variances.sum()).clamp_min(0)
-        least = (variances[0] if others else 0) + DAMPING
-        gains = (least / (variances + DAMPING)) ** (strength / 2)
-        power = ((variances * gains.square()).sum() + rest).clamp_min(1e-2 * DAMPING)
-        axes = axes if span is None else span @ axes
-        return cls(axes.T.contiguous(), gains - 1, mean, (power * usual).rsqrt())
+    def of(cls, vectors: Tensor, mean: Tensor, units: Tensor, rank: int) -> Self:
+        """For up to `rank` directions of `[count, fan_in]`, which have lost their `mean`."""
+        vectors = vectors / units
+        usual = vectors.square().mean()
+        usual = usual.where(usual > 0, 1)
+        width, rank = vectors.shape[1], min(rank, len(vectors) // 2)
+        if not rank:
+            return cls(vectors.new_zeros(0, width), units[:0], mean, units, (width * usual).rsqrt())
+        variances, axes = principal(
+            vectors / usual.sqrt(), rank, partial(torch.randn, device=mean.device)
+        )
+        least = (variances[0] if rank < width else 0) + DAMPING
+        gains = (least / (variances + DAMPING)).sqrt()
+        power = (variances * gains.square()).sum() + (width - variances.sum()).clamp_min(0)
+        return cls(axes.contiguous(), gains - 1, mean, units, (power * usual).rsqrt())
 
-    def __call__(self, rows: Tensor) -> Tensor:
+    def forth(self, estimate: Tensor) -> Tensor:
+        return self._shrunk(estimate / self.units)
+
+    def back(self, step: Tensor) -> Tensor:
+        return self._shrunk(step).div_(self.units)
+
+    def _shrunk(self, rows: Tensor) -> Tensor:
         return torch.addmm(rows, (rows @ self.axes.T).mul_(self.gains), self.axes)
 
 

@@ -131,7 +131,7 @@ RECIPES = {
     "newton-cg": Recipe(NewtonCG, 1.0, batch_size=512, steps=5),
     "cd": Recipe(ContrastiveDivergence, 0.1),
     "pcd": Recipe(partial(ContrastiveDivergence, persistent=True), 0.05),
-    NODE_ES: Recipe(None, 0.02, steps=100),
+    NODE_ES: Recipe(None, 0.028, batch_size=128, steps=50),
 }
 CONTRASTIVE = ("cd", "pcd")
 """These train only an RBM."""

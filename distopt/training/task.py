@@ -112,11 +112,6 @@ class Task:
         refiner, size = self.refiner or Refiner(), self.data.train.size or STREAM_EPOCH
         return min(refiner.batch_size or refiner.recipe().batch_size or size, size)
 
-    @property
-    def step_cost(self) -> float:
-        """The arithmetic of one step of the refiner."""
-        return (2 * self.nodes.cost if self.nodes else 6 * self.forward_cost) * self.gradient_batch
-
     def replica(self, device: torch.device) -> Replica:
         replica = Replica(self.module, self.untrained_norms, device)
         if self.habits.random:

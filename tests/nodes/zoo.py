@@ -88,7 +88,7 @@ def binary():
         x = Unlearnable.apply(it.norm(F.max_pool2d(it.conv(x), 2)))
         return it.head(Unlearnable.apply(it.dense(x.flatten(1))))
 
-    parts = {"conv": TernaryConv(1, 16, 3, padding=1), "norm": nn.BatchNorm2d(16)}
+    parts = {"conv": TernaryConv(1, 16, 3, padding=1, bias=False), "norm": nn.BatchNorm2d(16)}
     return Net(run, **parts, dense=BinaryLinear(256, 64), head=BinaryLinear(64, CLASSES))
 
 
@@ -118,7 +118,9 @@ def by_hand():
 def reparametrised():
     first, second = parametrizations.weight_norm(nn.Linear(64, 24)), nn.Linear(24, 16)
     prune.random_unstructured(second, "weight", 0.5)
-    return nn.Sequential(nn.Flatten(), first, nn.ReLU(), second, nn.LayerNorm(16), nn.ELU(), head(16))
+    return nn.Sequential(
+        nn.Flatten(), first, nn.ReLU(), second, nn.LayerNorm(16), nn.ELU(), head(16)
+    )
 
 
 def attention():
