@@ -39,8 +39,23 @@ class Spike(torch.autograd.Function):
         return slope / (1 + (torch.pi * ctx.saved_tensors[0]).square())
 
 
+def _learns(x: Tensor) -> bool:
+    """Else the plain function is called, which a peer can compile and batch."""
+    return torch.is_grad_enabled() and x.requires_grad
+
+
+def sign(x: Tensor) -> Tensor:
+    return Sign.apply(x) if _learns(x) else x.sign()
+
+
+def fire(potential: Tensor) -> tuple[Tensor, Tensor]:
+    """The spikes of neurons whose threshold is 1, and the potential that they are left with."""
+    spikes = Spike.apply(potential - 1) if _learns(potential) else (potential > 1).float()
+    return spikes, potential - spikes.detach()
+
+
 def binary(weight: Tensor) -> Tensor:
-    return Sign.apply(weight) * weight[0].numel() ** -0.5
+    return sign(weight) * weight[0].numel() ** -0.5
 
 
 def ternary(weight: Tensor) -> Tensor:
@@ -69,7 +84,7 @@ class QuantisedLinear(nn.Linear):
 
 class Step(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return Sign.apply(x)
+        return sign(x)
 
 
 def _cnn(quantise: Quantiser) -> nn.Module:
@@ -112,15 +127,10 @@ class Spiking(nn.Module):
         current = self.hidden(x.flatten(1))
         inner = outer = counts = 0
         for _ in range(self.steps):
-            spikes, inner = self._fire(inner, current)
-            fired, outer = self._fire(outer, self.out(spikes))
+            spikes, inner = fire(self.leak * inner + current)
+            fired, outer = fire(self.leak * outer + self.out(spikes))
             counts = counts + fired
         return counts
-
-    def _fire(self, potential: Tensor | int, current: Tensor) -> tuple[Tensor, Tensor]:
-        potential = self.leak * potential + current
-        spikes = Spike.apply(potential - 1)
-        return spikes, potential - spikes.detach()
 
 
 STEPPED = {

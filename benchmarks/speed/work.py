@@ -6,12 +6,16 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
-from networks import NETWORKS
+from networks import NETWORKS, resnet8
+from stepped import STEPPED
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
+from unseen import UNSEEN
 
 from distopt.data import Batch, Data, Source, load_data
 from distopt.models import build_model
+
+MODELS = NETWORKS | {"resnet8": resnet8} | STEPPED | UNSEEN
 
 
 class Search(NamedTuple):
@@ -40,7 +44,7 @@ class Work:
 
     def module(self) -> nn.Module:
         """The model as its author wrote it."""
-        return build_model(NETWORKS.get(self.model, self.model), self.splits.schema, self.seed)
+        return build_model(MODELS.get(self.model, self.model), self.splits.schema, self.seed)
 
     def scorer(self) -> nn.Module:
         """The model as distopt scores it: no dropout, and each batch's own statistics."""

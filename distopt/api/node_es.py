@@ -27,7 +27,7 @@ def choose_refiner(settings: Settings) -> Refiner | None:
     if isinstance(algorithm, NodeES) and refiner:
         if not refiner.searches_outputs:
             raise InputError(
-                f"algorithm=node-es is its own refiner, so it cannot hand over to {refiner.title()}. "
+                f"algorithm=node-es is its own refiner, and cannot take {refiner.title()}. "
                 "For settings such as refiner.steps, also give refiner=node-es. To go on with "
                 "gradients, start algorithm=gradient from the weights of this run."
             )

@@ -170,4 +170,5 @@ def _correlate(
         images, filters = channels_last(images), channels_last(filters)
     convolve = (F.conv1d, F.conv2d, F.conv3d)[rank - 1]
     sums: Tensor = convolve(images, filters, None, dilation, padding, stride, groups)
-    return sums.transpose(0, 1)[(..., *map(slice, kernel))]
+    whole = slice(None)
+    return sums.transpose(0, 1)[(whole, whole, *(slice(size) for size in kernel))]

@@ -131,11 +131,18 @@ class Graph:
         assert input is not None
         latent, flipped = self._latent(weight, kind == "dense")
         sideways = kind == "transposed" or name_of(op) in ("matmul", "mm")
-        names = latent, self._latent(bias, False)[0]
         steps = tuple(it for it in sorted(self._before([weight or 0])) if self.ops[it].function)
         columns = kind == "dense" and self._before([input]).isdisjoint(self.mixing)
-        layout = flipped != sideways, sideways, steps, self._has_steps(steps), columns
-        found = Call(index, kind, unit_axis(op, kind), input, weight, bias, *names, *layout)
+        found = Call(
+            *(index, kind, unit_axis(op, kind), input, weight, bias),
+            weight=latent,
+            bias=self._latent(bias, False)[0],
+            flipped=flipped != sideways,
+            operand_flipped=sideways,
+            preparation=steps,
+            quantised=self._has_steps(steps),
+            reads_columns=columns,
+        )
         return found if found.names else None
 
     def _latent(self, operand: int | None, may_flip: bool) -> tuple[str | None, bool]:
@@ -203,7 +210,7 @@ class Graph:
         return Site(key, sources, outputs, axis, activation, stepped, features, grid, tail)
 
     def _activation(self, outputs: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        inner, mixed, read = set(outputs), set(), []
+        inner, mixed, read = set(outputs), set[int](), list[int]()
         for index in self.tail(outputs).calls:
             reads = self.ops[index].reads
             if index in inner:

@@ -7,12 +7,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distopt.blocks.basis import BlockShape, LayerBasis, spreads, whiten
+from distopt.blocks.basis import BlockShape, LayerBasis, whiten
 from distopt.blocks.layers import Layer, survey
 from distopt.data import Batch
 from distopt.evaluator import batched
 from distopt.evaluator.fused import FusedEvaluator, Tile, Traces, agrees, fastest_mode
 from distopt.evaluator.loop import LoopEvaluator
+from distopt.evaluator.scales import spreads
 from distopt.profiles import PROFILES
 from distopt.training.replica import Replica, untrained_norms
 from tests.evaluator import zoo
@@ -44,7 +45,7 @@ def setup(make, device=CPU):
                 BlockShape(2, 5),
             )
         else:
-            basis = LayerBasis(1.0, spreads=spreads(layer, replica.parameters))
+            basis = LayerBasis(1.0, spreads=spreads(layer.sizes, replica.parameters))
             shape = BlockShape(layer.size if layer is everything else layer.size - 1)
         blocks.append(basis.block(layer, shape, 0, 1, device))
     return Traces(replica.module, replica.parameters), blocks
