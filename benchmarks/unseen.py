@@ -36,7 +36,7 @@ def mobile() -> nn.Module:
 
 
 class SpikingCNN(nn.Module):
-    """Two convolutions of integrate-and-fire neurons over 4 steps. The outputs are mean currents."""
+    """Two convolutions of integrate-and-fire neurons over 4 steps, read as mean currents."""
 
     def __init__(self) -> None:
         super().__init__()

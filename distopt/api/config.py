@@ -44,6 +44,7 @@ def to_config(settings: Settings, task: NetworkTask) -> dict[str, Any]:
     return config | {
         "schema": task.data.schema.model_dump(mode="json"),
         "architecture": architecture,
+        "integers": list(task.integers),
     }
 
 

@@ -20,6 +20,7 @@ from distopt.runs.progress import Progress
 from distopt.runtime.local import check_memory
 from distopt.runtime.placement import ResourceRequest
 from distopt.runtime.signals import Signals
+from distopt.training.optimizers import NODE_ES
 
 DEFAULT_EVALUATIONS = 20_000
 
@@ -95,7 +96,8 @@ def function_job(
     settings = SearchSettings(**given)
     algorithm = settings.algorithm.on("function")
     if algorithm.refiner:
-        raise InputError(f"{algorithm.title()} trains a network by its gradients. Use it with fit.")
+        how = "layers' outputs" if algorithm.refiner == NODE_ES else "gradients"
+        raise InputError(f"{algorithm.title()} trains a network by its {how}. Use it with fit.")
     if not callable(f):
         raise InputError(f"minimize needs a function, not {f!r:.60}.")
     box = Box.of(bounds)

@@ -1,13 +1,14 @@
 """From settings to a checked job. Every mistake that can be found without Ray is found here."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from distopt.algorithms.base import SearchMode
 from distopt.api.inputs import choose_objectives, load_model_and_data
@@ -16,7 +17,7 @@ from distopt.api.resources import request_for
 from distopt.api.settings import DEFAULT_SECONDS, LIMITS, Settings
 from distopt.blocks.basis import BlockShape, LayerBasis
 from distopt.blocks.calibrate import loop_notice
-from distopt.blocks.layers import Layer, joined, survey
+from distopt.blocks.layers import Layer, joined, survey, within
 from distopt.blocks.plan import LayerPlan, NetworkTask, plan_layers
 from distopt.blocks.problem import NetworkProblem
 from distopt.blocks.root import IslandSchedule, RootCoordinator
@@ -32,6 +33,7 @@ from distopt.models import trial_outputs
 from distopt.profiles import PROFILES, Kind, Sizing
 from distopt.runtime.local import check_memory, local_device
 from distopt.runtime.session import open_cluster
+from distopt.training.integers import integer_weights
 from distopt.training.replica import Replica, untrained_norms
 from distopt.training.task import observe, refuse_weights_in_loss
 
@@ -101,14 +103,17 @@ class Prepared:
         return replace(self, settings=it, task=task)
 
 
-def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
-    """`schema` is that of the run which is being resumed."""
+def prepare(
+    settings: Settings, schema: Schema | None = None, integers: Sequence[str] | None = None
+) -> Prepared:
+    """`schema` and `integers` are those of the run which is being resumed."""
     module, data = load_model_and_data(settings, schema)
     batch = data.train.batch(settings.seed, 0, 16)
     with Generators(settings.seed).active():
         outputs = trial_outputs(module, batch)
     norms = untrained_norms(module)
-    replica = Replica(module, norms, torch.device("cpu"))
+    integers = tuple(_integers(module, settings.layers) if integers is None else integers)
+    replica = Replica(module, norms, torch.device("cpu"), integers)
     replica.for_candidates()
     refiner = choose_refiner(settings)
     objectives = choose_objectives(settings, refiner, data, outputs, batch)
@@ -137,9 +142,19 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
         shape = BlockShape(everything.size)
         plans = [LayerPlan(everything, shape, network.forward_cost, network.widest, size or 0)]
 
+    refined = tuple(replica.parameters if algorithm.refines_all else everything.sizes)
+    if refiner and not refiner.searches_outputs:
+        refined = tuple(name for name in refined if name not in integers)
+        if not refined:
+            raise InputError(
+                f"Integer weights have no gradient for {refiner.title()}. Use node-es, or a search "
+                "with no refiner."
+            )
+
     task = NetworkTask(
         module=module,
         untrained_norms=norms,
+        integers=integers,
         habits=habits,
         data=data,
         objective=objectives.loss,
@@ -159,7 +174,7 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
         refiner=refiner,
         refiner_objective=objectives.refiner,
         searched=tuple(everything.sizes),
-        refined=tuple(replica.parameters if algorithm.refines_all else everything.sizes),
+        refined=refined,
         nodes=None,
     )
     if refiner and refiner.searches_outputs:
@@ -181,6 +196,17 @@ def prepare(settings: Settings, schema: Schema | None = None) -> Prepared:
     if task.nodes:
         notices = [*([] if algorithm.refiner else notices), describe(task.nodes)]
     return Prepared(settings.model_copy(update=filled), task, notices, settings)
+
+
+def _integers(module: nn.Module, layers: str | list[str] | None) -> list[str]:
+    """They cannot say by `requires_grad` whether they are frozen, so they must be asked for."""
+    found = integer_weights(module)
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        return list(found)
+    named = layers if isinstance(layers, list) else ()
+    return [
+        it for it in found if any(within(it.rpartition(".")[0] or "model", each) for each in named)
+    ]
 
 
 def _precision(settings: Settings, device: Kind) -> Precision:

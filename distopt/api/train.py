@@ -129,7 +129,7 @@ def _prepare_again(folder: RunFolder, settings: dict[str, Any]) -> tuple[Prepare
     if any(limit in settings for limit in LIMITS):
         settings = dict.fromkeys(LIMITS) | settings
     checked = Settings(**from_config(config, folder.location, settings))
-    prepared = prepare(checked, _stored_schema(folder, config))
+    prepared = prepare(checked, _stored_schema(folder, config), config.get("integers", ()))
     sizing = config.get("sizing", {})  # format 1 knew only the CPU's
     if sizing is None:
         _refuse_changes(config, _unsized_config(prepared))
@@ -207,7 +207,10 @@ def _result(task: Task, trained: Trained, driver: Driver[Any], stopped_by: str) 
     model, folder, report = task.module, driver.folder, driver.last
     load_tensor_state(model, state)
     remember_held_out(model, task.data.schema.held_out)
-    weights = [p for p in model.parameters() if p.requires_grad]
+    weights = [
+        *(p for p in model.parameters() if p.requires_grad),
+        *(state[it] for it in task.integers),
+    ]
     zeros = sum(int((p == 0).sum()) for p in weights)
     return Result(
         model=model.eval(),

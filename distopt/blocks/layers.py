@@ -71,12 +71,12 @@ class Survey:
         if layers == "last":
             return tuple(layer for layer in self.layers if layer.head) or self.layers[-1:]
         for name in layers:
-            if not any(_within(layer.name, name) for layer in self.layers):
+            if not any(within(layer.name, name) for layer in self.layers):
                 raise unknown("trainable layer", name, (layer.name for layer in self.layers))
-        return tuple(it for it in self.layers if any(_within(it.name, name) for name in layers))
+        return tuple(it for it in self.layers if any(within(it.name, name) for name in layers))
 
 
-def _within(layer: str, module: str) -> bool:
+def within(layer: str, module: str) -> bool:
     return layer == module or layer.startswith(module + ".")
 
 

@@ -85,8 +85,7 @@ class HandoverRule:
         self.when, self.patience, self.tolerance = refiner.when, refiner.patience, refiner.tolerance
         self.usual_steps = None if refiner.steps else refiner.recipe().steps
         self.budget, self.maximize = budget, maximize
-        self.shared = ["seconds", "examples", *["evaluations"] * refiner.searches_outputs]
-        """The limits that the refiner's turns count against."""
+        self.limits = refiner.limits
 
     def turn(
         self, state: SearchState, report: Report, at_rest: bool, probe: Callable[[bool], float]
@@ -94,7 +93,7 @@ class HandoverRule:
         """`probe` gives the loss of the searched network, or with False that of the base."""
         if self.when == "end":
             spent = self.budget.spent(report)
-            due = any(spent.get(limit, 0) >= 0.5 for limit in self.shared)
+            due = any(spent.get(limit, 0) >= 0.5 for limit in self.limits)
         elif self.when == "stagnation":
             due = at_rest and self._stagnates(state, report.generation, probe)
         else:

@@ -105,9 +105,11 @@ def _prepare(label: str, settings: dict[str, Any], limit: str) -> Prepared:
             f"{label}: islands=auto follows the hardware, which a budget of {limit} leaves free. "
             "Give a number of islands."
         )
-    if prepared.settings.refiner and limit not in ("seconds", "examples"):
+    refiner = prepared.settings.refiner
+    if refiner and limit not in refiner.limits:
+        steps = "steps of node-es" if refiner.searches_outputs else "gradient steps"
         raise InputError(
-            f"{label} takes gradient steps, which a budget of {limit} does not count. "
+            f"{label} takes {steps}, which a budget of {limit} does not count. "
             "Use seconds or examples."
         )
     return prepared

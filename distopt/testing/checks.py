@@ -89,7 +89,8 @@ def survives_non_finite(algorithm: Algorithm) -> str | None:
         return BOWL(x) + holes[(x - BOWL.shift)[:, 0].add(0.5).floor().long() % len(holes)]
 
     def flaky(outputs: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(outputs, targets) + (math.nan if armed and rng.random() < 0.1 else 0)
+        losses = F.cross_entropy(outputs, targets, reduction="none")
+        return losses + (math.nan if armed and rng.random() < 0.1 else 0)
 
     if algorithm.refiner:
         job, armed = network_job(algorithm, loss=flaky, generations=GENERATIONS), True

@@ -1,6 +1,6 @@
 """A copy of the user's module on a device, in the mode that each use needs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -16,6 +16,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from distopt.data import Batch
 from distopt.data.seeding import seeded
 from distopt.models.build import copy_model
+from distopt.training.integers import search_as_floats
 
 STEPS = 8
 """Of the power method, for a candidate."""
@@ -44,13 +45,22 @@ def even_chunks(batch: Batch, size: int) -> list[Batch]:
 class Replica:
     """At rest it is ready to score: dropout off, untrained BatchNorm on the batch's statistics."""
 
-    def __init__(self, module: nn.Module, untrained: list[str], device: torch.device) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        untrained: list[str],
+        device: torch.device,
+        integers: Sequence[str] = (),
+    ) -> None:
+        """`integers` are the integer weights that are searched."""
         self.key: tuple[int, ...] = ()
         """Seeds what a forward pass draws, after `repeat_draws`."""
         self.module = copy_model(module).to(device).to(memory_format=torch.contiguous_format)
         for part in self.module.modules():  # `to` leaves tensors that are plain attributes behind
             own = vars(part)
             own |= {name: it.to(device) for name, it in own.items() if type(it) is Tensor}
+        if integers:
+            search_as_floats(self.module, integers)
         self.norms: list[Any] = [self.module.get_submodule(name) for name in untrained]
         self.parameters: dict[str, Tensor] = {
             name: p for name, p in self.module.named_parameters() if p.requires_grad

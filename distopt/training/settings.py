@@ -76,6 +76,11 @@ class Refiner(Options):
         return self.optimizer == NODE_ES
 
     @property
+    def limits(self) -> tuple[str, ...]:
+        """Those of a budget that its steps count against."""
+        return ("seconds", "examples", *["evaluations"] * self.searches_outputs)
+
+    @property
     def takes_any_layout(self) -> bool:
         """L-BFGS, and so any optimiser of the user's, may view a gradient as one flat vector."""
         return self.optimizer in RECIPES and self.optimizer != "lbfgs"

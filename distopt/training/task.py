@@ -82,6 +82,8 @@ class Task:
 
     module: nn.Module
     untrained_norms: list[str]
+    integers: tuple[str, ...]
+    """The integer weights that replicas hold as floats, and search."""
     habits: Habits
     data: Data
     objective: Objective
@@ -113,7 +115,7 @@ class Task:
         return min(refiner.batch_size or refiner.recipe().batch_size or size, size)
 
     def replica(self, device: torch.device) -> Replica:
-        replica = Replica(self.module, self.untrained_norms, device)
+        replica = Replica(self.module, self.untrained_norms, device, self.integers)
         if self.habits.random:
             replica.key = (self.seed,)
             replica.repeat_draws(on_gpu=is_gpu(device))

@@ -55,7 +55,8 @@ class Trainer:
 
     def forget(self) -> None:
         """Start with a new optimiser: the old one's state belongs to other weights."""
-        assert self.recipe.make
+        if not self.recipe.make:
+            raise InputError("node-es runs only as the algorithm of `fit`, or as its refiner.")
         self.optimizer = self.recipe.make(self.parameters)
         if not isinstance(self.optimizer, torch.optim.Optimizer):
             kind = type(self.optimizer).__name__

@@ -66,7 +66,9 @@ class Validator:
         self.initial_buffers = {
             name: buffer
             for name, buffer in task.module.named_buffers()
-            if task.refiner and name.rpartition(".")[0] not in task.untrained_norms
+            if task.refiner
+            and name.rpartition(".")[0] not in task.untrained_norms
+            and name not in task.integers
         }
         """Those that a refiner may change."""
         self.buffers: dict[str, Tensor] = {}

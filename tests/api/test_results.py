@@ -17,8 +17,8 @@ from tests.helpers import FIVE, TRAIN, VAL, fit, images, loss_on, same_weights, 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_the_saved_model_reproduces_the_figures(algorithm, tmp_path):
     test = images(90, seed=2)
-    population = max(8, ALGORITHMS[algorithm].smallest)
-    refiner = distopt.Refiner("sgd", steps=3) if ALGORITHMS[algorithm].refiner else None
+    population, own = max(8, ALGORITHMS[algorithm].smallest), ALGORITHMS[algorithm].refiner
+    refiner = distopt.Refiner(own if own == "node-es" else "sgd", steps=3) if own else None
     out = tmp_path / "run"
     result = fit(
         algorithm=algorithm,

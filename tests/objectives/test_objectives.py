@@ -203,7 +203,8 @@ LABELS = torch.arange(20) % 4
         ("squared-error", draw(20, 4), draw(20), "one target for each output"),
         ("binary-cross-entropy", draw(20), LABELS, "between 0 and 1"),
         (CostMatrix(COSTS), draw(20, 5), LABELS, "4 rows, but the model has 5"),
-        (nn.CrossEntropyLoss(reduction="none"), draw(20, 4), LABELS, r"one number.*\[20\]"),
+        (lambda o, t: o.mean(0), draw(20, 4), LABELS, r"one number.*\[4\]"),
+        (lambda o, t: o @ o.T, draw(20, 4), LABELS, "each pair of examples"),
         (lambda o, t: None, draw(20, 4), LABELS, "returned None"),
         (lambda o, t: 1 / 0, draw(20, 4), LABELS, "ZeroDivisionError"),
         (metrics.accuracy_score, draw(20, 4), LABELS, "argmax"),
@@ -326,3 +327,15 @@ def test_a_function_that_vmap_took_only_on_the_trial_batch_still_scores():
     torch.testing.assert_close(
         objective.stack(outputs, targets), outputs.square().mean((1, 2)) ** 2
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "targets"),
+    [(nn.CrossEntropyLoss, LABELS), (nn.MSELoss, draw(20, 4)), (nn.L1Loss, draw(20, 4))],
+)
+def test_a_loss_for_each_example_counts_as_its_mean(kind, targets):
+    outputs = draw(3, 20, 4)
+    loss = resolve_objective(kind(reduction="none")).checked(outputs[0], targets)
+    expected = torch.stack([kind()(it, targets) for it in outputs])
+    assert torch.allclose(loss.stack(outputs, targets), expected) and loss.smooth
+    assert torch.allclose(loss.terms(outputs, targets).mean((1, 2)), expected)

@@ -15,7 +15,7 @@ from distopt.training.agents import load_moments, read_moments
 from distopt.training.optimizers import CONTRASTIVE, FIRST_ORDER, RECIPES, conjugate_gradients
 from distopt.training.trainer import Trainer
 
-NAMES = [name for name in RECIPES if name not in CONTRASTIVE]
+NAMES = [name for name in RECIPES if name not in (*CONTRASTIVE, "node-es")]
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((40, 3)).astype(np.float32)
 Y = (X @ [[1.0], [-2.0], [0.5]] + 0.1 * RNG.standard_normal((40, 1))).astype(np.float32)
