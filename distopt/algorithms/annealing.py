@@ -23,9 +23,9 @@ class Annealing(Algorithm):
         "function": {"shrink": 1.0},
         "whole": {"step": 0.05, "cooling": 1.0, "warmth": 0.05, "blend": 0.0},
         "blocks": {"cooling": 0.9, "period": 2, "warmth": 0.05}
-        | {"step": 0.1, "stint": 4, "blend": 1.0, "inherit": 13.0},
+        | {"step": 0.1, "stint": 2, "blend": 1.0, "inherit": 17.0},
     }
-    scaling = {"inherit": 0.67, "stint": -0.33}
+    scaling = {"inherit": 0.54}
 
     temperature: float | None = Field(None, gt=0)
     """T0, in the loss's units. By default it is measured, with `warmth`."""

@@ -19,9 +19,10 @@ class Elephant(Algorithm):
     paper = "Deb, Fong and Tian 2015, Elephant search algorithm for optimization problems"
     tuned = {
         "whole": {"males": 0.1, "roam": 0.3},
-        "blocks": {"males": 0.1, "roam": 0.3, "pull": 0.15, "step": 0.1, "inherit": 7.0},
+        "blocks": {"males": 0.1, "roam": 0.3, "pull": 0.08}
+        | {"step": 0.1, "stint": 2, "inherit": 7.0},
     }
-    scaling = {"inherit": 0.55, "pull": -1}
+    scaling = {"inherit": 0.55, "pull": -0.7}
 
     males: float = Field(0.2, gt=0, lt=1)
     """The share of males. There is always one of each sex."""

@@ -24,7 +24,8 @@ class GA(Algorithm):
     slots = 2  # x, and the parents that a generation borrows
     tuned = {
         "whole": {"mutation": 1.0, "gene_rate": 1.0, "crossover": "blend"},
-        "blocks": {"mutation": 1.0, "gene_rate": 1.0, "crossover": "blend", "inherit": 2.5},
+        "blocks": {"mutation": 1.0, "gene_rate": 1.0, "crossover": "blend"}
+        | {"stint": 2, "inherit": 2.5},
     }
     scaling = {"inherit": 0.5}
 

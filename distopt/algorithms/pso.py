@@ -74,10 +74,10 @@ class PSO(Swarm):
     home = "best"
     tuned = {
         "whole": {"inertia": 0.5, "c1": 0.5, "c2": 1.0, "turbulence": 1.0, "blend": 0.0},
-        "blocks": {"inertia": 0.5, "c1": 1.0, "c2": 0.3, "turbulence": 1.0}
-        | {"scouts": 0.02, "inherit": 2.5},
+        "blocks": {"inertia": 0.5, "c1": 1.0, "c2": 0.1, "turbulence": 1.0}
+        | {"scouts": 0.02, "stint": 2, "inherit": 3.0},
     }
-    scaling = {"inherit": 0.75, "c2": -1.3, "scouts": -1}
+    scaling = {"inherit": 0.75, "c2": -0.77, "scouts": -1}
     saturation = 2.7
 
     final_inertia: float | None = Field(None, ge=0, le=2)

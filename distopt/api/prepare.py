@@ -17,6 +17,7 @@ from distopt.api.resources import request_for
 from distopt.api.settings import DEFAULT_SECONDS, LIMITS, Settings
 from distopt.blocks.basis import BlockShape, LayerBasis
 from distopt.blocks.calibrate import loop_notice
+from distopt.blocks.hardness import can_draw
 from distopt.blocks.layers import Layer, joined, survey, within
 from distopt.blocks.plan import LayerPlan, NetworkTask, plan_layers
 from distopt.blocks.problem import NetworkProblem
@@ -95,7 +96,9 @@ class Prepared:
             task = replace(task, refiner=task.refiner.model_copy(update=batch))
         if not task.whole:
             layers = tuple(plan.layer for plan in task.plans)
-            plans = plan_layers(layers, task.forward_cost, task.targets, it.batch_size, sizing)
+            plans = plan_layers(
+                layers, task.forward_cost, task.targets, it.batch_size, sizing, task.draws_hard
+            )
             task = replace(task, plans=plans)
             size = self.given.population or task.usual_population(it.algorithm) * sizing.scale
             algorithm = self.given.algorithm.on("blocks", sizing.scale)
@@ -137,7 +140,9 @@ def prepare(
     if norms and min(size or 2, data.train.size or 2) < 2:
         raise InputError("Untrained BatchNorm needs at least 2 examples in a batch.")
     targets = max(1, batch.targets[0].numel())
-    plans = plan_layers(chosen, network.forward_cost, targets, size, Sizing())
+    draws_hard = mode == "blocks" and not (algorithm.refiner or habits.reason)
+    draws_hard = draws_hard and can_draw(data.train, objectives.loss)
+    plans = plan_layers(chosen, network.forward_cost, targets, size, Sizing(), draws_hard)
     if mode == "whole":
         shape = BlockShape(everything.size)
         plans = [LayerPlan(everything, shape, network.forward_cost, network.widest, size or 0)]
@@ -166,6 +171,7 @@ def prepare(
         forward_cost=network.forward_cost,
         widest=network.widest,
         targets=targets,
+        draws_hard=draws_hard,
         link_share=algorithm.link_share(),
         fused=settings.evaluator == "auto",
         looped=bool(reason),

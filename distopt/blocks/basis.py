@@ -30,8 +30,9 @@ CHUNK = 128
 """The examples in a pass that collects them."""
 DAMPING = 0.3
 """Added to each direction's variance, as a share of the mean, so that weak ones stay calm."""
-FAVOUR = 1.25
-"""A direction's chance of being searched goes as this power of its variance."""
+FAVOUR, ERROR_FAVOUR = 0.7, 1.25
+"""The chance that a direction of the inputs, or of the errors, is searched goes as this power of
+its variance."""
 _KEYS = {"mode": "way", "directions": "basis"}
 """The fields of a `LayerBasis` that have another name in the stored format."""
 
@@ -91,7 +92,7 @@ class LayerBasis:
         if self.odds is None:
             return units, np.arange(1)
         if self.errors is not None:
-            odds = FAVOUR * np.log(np.square(self.errors).sum(1) + 1e-30)
+            odds = ERROR_FAVOUR * np.log(np.square(self.errors).sum(1) + 1e-30)
             units = _draw(odds, shape.units, generator(seed, "errors", layer.name, visit))
         rng = generator(seed, "directions", layer.name, visit)
         return units, _draw(self.odds, shape.directions, rng)

@@ -32,7 +32,9 @@ WIDE_HEAD = 3
 """Multiplies that for a last layer with more targets than a block has units."""
 DEAR = 125
 """A stint that costs more, as a multiple of a generation's messages, takes seconds on a core."""
-HEAD_BLOCKS = 4
+DEAR_BATCH = 4
+"""A hidden layer's batch may be this many times smaller than the least of a device's profile."""
+HEAD_BLOCKS = 6
 """The last layer's inputs cost more than its candidates, so they serve this many blocks."""
 HIDDEN_INHERIT = 0.6
 """A hidden layer's change also unsettles the layers after it, so less of it is kept."""
@@ -67,6 +69,8 @@ class NetworkTask(Task):
     """Whether the one plan is for the whole weight vector."""
     targets: int
     """Of one example."""
+    draws_hard: bool
+    """Whether its batches have hard examples more often."""
 
     def usual_population(self, algorithm: Algorithm) -> int:
         """Its default on a CPU, which its `inherit` counts on."""
@@ -95,6 +99,7 @@ def plan_layers(
     targets: int,
     batch_size: int | None,
     sizing: Sizing,
+    draws_hard: bool = False,
 ) -> list[LayerPlan]:
     """`targets` is how many an example has."""
     heads = sum(math.sqrt(layer.size) for layer in layers if layer.head)
@@ -107,11 +112,15 @@ def plan_layers(
         # An example with many targets is worth several: most of all, with one at each position.
         worth = min(2 * layer.positions, targets)
         fewest, most = (max(FEWEST, bound // worth) for bound in profile.batches)
-        size = min(max(1 << round(math.log2(max(fitting, 1))), fewest), most)
+        most = max(fewest, most // 2) if draws_hard and targets == 1 else most
+        # A layer whose candidates are dear would get few turns on such batches.
+        least = fewest if layer.head else max(FEWEST, fewest // DEAR_BATCH)
+        size = min(max(1 << round(math.log2(max(fitting, 1))), least), most)
         share = HEAD_SHARE / heads if layer.head else (1 - HEAD_SHARE) / others
         blocks, inherit = (HEAD_BLOCKS, 1.0) if layer.head else (1, HIDDEN_INHERIT)
         # The algorithm's `inherit` counts on blocks that have grown as the population has.
         inherit *= math.sqrt(shape.width / _shape(layer, 1)[0].width / sizing.scale)
+        inherit *= 1 if batch_size else min(size / fewest, 1) ** 0.25  # those are noisier
         if layer.head and targets >= layer.units > shape.units:
             share *= WIDE_HEAD
         share *= math.sqrt(layer.size)

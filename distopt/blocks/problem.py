@@ -15,6 +15,7 @@ from torch import Tensor
 from distopt.algorithms.base import Turn
 from distopt.blocks.basis import SAMPLES, LayerBasis
 from distopt.blocks.calibrate import find_mode, measure_basis
+from distopt.blocks.hardness import HardExamples, Hardness
 from distopt.blocks.merge import Change
 from distopt.blocks.plan import NetworkTask
 from distopt.data import Batch, Source
@@ -115,6 +116,8 @@ class NetworkProblem:
         self.glances: dict[int, Batch] = {}  # by island
         self._scoring: tuple[Evaluator, Batch] | None = None
         self._earlier: FusedEvaluator | None = None  # the last on this batch and layer
+        self.hard = HardExamples(self.train) if task.draws_hard else None
+        self._example_weights: Tensor | None = None  # of the batch that is scored
         self._agent_trainer: AgentTrainer | None = None
         self._rank = context.rank
         self._threads = context.host_threads if task.fused and not is_gpu(self.device) else 1
@@ -164,10 +167,8 @@ class NetworkProblem:
     def score(self, rows: Tensor) -> Tensor:
         with self.task.arithmetic(self.device):
             evaluator, batch = self.evaluator()
-            objective = self.task.objective
-            losses = torch.cat(
-                [objective.stack(it, batch.targets) for it in evaluator.outputs(rows)]
-            )
+            objective, given = self.task.objective, (batch.targets, self._example_weights)
+            losses = torch.cat([objective.stack(it, *given) for it in evaluator.outputs(rows)])
             losses = losses * sign(objective.maximize)
             if self.task.weight_decay:
                 tiles = rows.split(
@@ -207,6 +208,10 @@ class NetworkProblem:
     def set_basis(self, layer: int, basis: LayerBasis) -> None:
         self.bases[layer] = basis
 
+    def set_hardness(self, *parts: Hardness) -> None:
+        assert self.hard
+        self.hard.update(*parts)
+
     def agent_trainer(self) -> AgentTrainer:
         if not self.task.whole or not isinstance(self.block, PlainBlock):
             raise InputError(
@@ -233,10 +238,19 @@ class NetworkProblem:
         """So many workers are at such `jobs`, and they share the cores of those that wait."""
         plan, known = self.task.plans[layer], self.bases.get(layer)
         count = max(128, SAMPLES // plan.layer.positions) if plan.layer.weight else 64
-        batch = self._calibration.batch(subseed(self.task.seed, "frames"), visit * SAMPLES, count)
+        seed = subseed(self.task.seed, "frames")  # hard examples show the directions that matter
+        batch, _ = self._draw(self._calibration, seed, visit * SAMPLES, count)
         mode = known.mode if known else None
         with more_threads(self._threads // jobs):
             return measure_basis(self.task, plan, self.traces, batch, mode, self.tiling)
+
+    @on_device
+    def measure_hardness(self, starts: range) -> tuple[None, Hardness]:
+        assert self.hard
+        fitting = range(
+            starts.start, min(starts.stop, self.hard.source.size), self.tiling.examples(starts.step)
+        )
+        return None, self.hard.measure(self.replica.module, self.task.objective, fitting)
 
     # On the first worker, for the schedule.
 
@@ -318,6 +332,7 @@ class NetworkProblem:
             "place": self.opened,
             "cursor": self.cursor,
             "divisor": self.tiling.divisor,
+            "hardness": self.hard and self.hard.table,
         }
         first = {
             "best": validator.best,
@@ -336,6 +351,9 @@ class NetworkProblem:
         if not shared.get("fused"):  # then "loop" may have been the user's choice, and no finding
             looped = {layer: it for layer, it in self.bases.items() if it.mode == "loop"}
             self.bases |= {layer: replace(it, mode=None) for layer, it in looped.items()}
+        table = shared.get("hardness")
+        if self.hard and table is not None and len(table) == len(self.hard.table):
+            self.hard.update(Hardness(0, table))  # that of other data is no harm: it is weighted
         self.seek(shared["cursor"])
         self.tiling.divisor = shared.get("divisor", 1) if is_gpu(self.device) else 1
         if shared["place"] is not None:
@@ -353,6 +371,10 @@ class NetworkProblem:
     def _calibration(self) -> Source:
         """The examples that bases are measured on. A stream would be replayed for each layer."""
         return self.train if self.train.size else self.train.head(4 * SAMPLES)
+
+    def _draw(self, source: Source, *place: int) -> tuple[Batch, Tensor | None]:
+        """A batch, and its examples' weights if hard ones are preferred."""
+        return self.hard.batch(*place) if self.hard else (source.batch(*place), None)
 
     def _add(self, block: Block, row: Tensor) -> None:
         # Unlike GPUs add up a product in other orders, and their replicas would drift apart.
@@ -387,7 +409,9 @@ class NetworkProblem:
         assert self.opened is not None
         task, layer, replica = self.task, self.opened[0], self.replica
         source, seed = self._stream
-        batch = source.batch(seed, self.cursor, task.plans[layer].batch_size)
+        batch, self._example_weights = self._draw(
+            source, seed, self.cursor, task.plans[layer].batch_size
+        )
         if self.bases[layer].mode is None:
             found = find_mode(task, self.traces, self.block, batch)[0]
             self.bases[layer] = replace(self.bases[layer], mode=found)

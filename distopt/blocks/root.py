@@ -80,6 +80,8 @@ class IslandSchedule(BlockSchedule):
 
     def _open_block(self, pop: Population) -> None:
         state, new_batch, at = self.state, self.state.again is None, self._next_layer(pop)
+        if new_batch:
+            self._measure_hardness(pop)
         self._measure_bases(pop, at)
         state.layer, plan, pop.age, self.answers = at, self.plans[at], 0, None
         state.visits[at] += self.island_count

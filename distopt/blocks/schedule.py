@@ -19,13 +19,17 @@ from distopt.engine.budget import BestLoss, Budget
 from distopt.engine.schedule import Schedule
 from distopt.population.dispatch import Future
 from distopt.population.handle import Population
-from distopt.population.workers import Borrow
+from distopt.population.workers import Borrow, deal
 from distopt.report import Report, signed
 
 VALIDATION_INTERVAL = 40
 """The work between validations, as a multiple of one."""
 BASIS_INTERVAL = 12
 """The work on a layer between measurements of its basis, as a multiple of one."""
+HARDNESS_SHARES = 0.2, 0.04
+"""Of the search's work, for measuring how hard examples are: until all are known, and then."""
+HARDNESS_INTERVAL = 20
+"""The least work in one such measurement, as a multiple of a generation's messages."""
 LARGEST_STEP_SCALE = 16.0
 LEAST_UPDATE_SCALE = 1 / 32
 SHARED_PASS = 4
@@ -43,6 +47,7 @@ class NetworkSchedule(Schedule):
         # The task itself holds the model and the data, which the coordinator has no use for.
         self.plans, self.sizing, self.profile = task.plans, task.sizing, task.sizing.profile
         self.forward_cost, self.fixed_batch = task.forward_cost, task.fixed_batch
+        self.draws_hard = task.draws_hard
         self.switched = task.link_share is not None
         self.regression = task.data.schema.task == "regression"
         self.train_size = task.data.train.size or 1 << 62
@@ -156,6 +161,8 @@ class NetworkSchedule(Schedule):
         state, workers = self.state, pop.dispatcher
         new_batch, at = state.again is None, self._next_layer(pop)
         state.layer, plan, visit = at, self.plans[at], state.visits[at]
+        if new_batch:
+            self._measure_hardness(pop)
         self._measure_bases(pop, at)
         state.visits[at] += 1
         workers.broadcast(NetworkProblem.open_block, at, visit, pop.step)
@@ -206,6 +213,23 @@ class NetworkSchedule(Schedule):
             workers.broadcast(NetworkProblem.set_basis, at, basis.on_worker())
             self._notices.append(notice)
             state.measured[at] = state.work[at], state.total - state.work[at]
+
+    def _measure_hardness(self, pop: Population) -> None:
+        """Of the next examples in turn, as many as a share of the work since then pays for."""
+        state, workers, chunk = self.state, pop.dispatcher, self.profile.chunk
+        (then, done), chunks = state.hardness, -(-self.train_size // chunk)
+        work = HARDNESS_SHARES[done >= chunks] * (state.total - then)
+        count = int(work / (SHARED_PASS * self.forward_cost * chunk))
+        least = HARDNESS_INTERVAL * self.island_count * self.profile.generation_cost
+        if not self.draws_hard or not count or work < least:
+            return
+        first = done % chunks
+        count, parts = min(count, chunks - first), []
+        for rank, own in enumerate(deal(count, min(count, workers.size))):
+            starts = range((first + own.start) * chunk, (first + own.stop) * chunk, chunk)
+            parts.append(workers.submit(rank, NetworkProblem.measure_hardness, starts)[1])
+        workers.broadcast(NetworkProblem.set_hardness, *(it.on_worker() for it in parts))
+        state.hardness = state.total, done + count
 
     def _basis_is_stale(self, at: int, share: float) -> bool:
         """Whether this `share` of the work between two measurements has been done."""

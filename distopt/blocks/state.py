@@ -58,6 +58,8 @@ class SearchState:
     """With several islands: the rounds that their present batches have served."""
     glanced: tuple[float, int, float | None] | None = None
     """The total, the visits and the loss when the islands last looked at their few examples."""
+    hardness: tuple[float, int] = (0.0, 0)
+    """The total when examples' hardness was last measured, and the chunks measured so far."""
 
     @classmethod
     def start(cls, layers: int) -> Self:

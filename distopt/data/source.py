@@ -140,6 +140,10 @@ class IndexedSource(Source):
     def subset(self, rows: np.ndarray) -> "IndexedSource":
         """A source of the examples numbered `rows`, without weights."""
 
+    @property
+    def is_weighted(self) -> bool:
+        return self._cdf is not None
+
     def weighted(self, weights: np.ndarray) -> Self:
         """The same examples, drawn with replacement as a `WeightedRandomSampler` would."""
         if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):

@@ -52,12 +52,21 @@ class Objective(ABC):
         """Whether it has `terms`."""
         return True
 
-    def stack(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """`[n, B, ...]` to `[n]`: each candidate's value, NaN if an output is NaN or +inf."""
+    @property
+    def is_mean(self) -> bool:
+        """Whether it is the mean of its `terms`."""
+        return self.by_example
+
+    def stack(self, outputs: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+        """`[n, B, ...]` to `[n]`: each candidate's value, NaN if an output is NaN or +inf.
+
+        If it `is_mean`, the examples may have `weights`.
+        """
         size = _TILE // max(1, math.prod(outputs.shape[1:])) if outputs.is_cpu else len(outputs)
         dtype = torch.promote_types(outputs.dtype, torch.float32)
         tiles = outputs.split(max(1, size))
-        return torch.cat([self._values(tile.to(dtype), targets) for tile in tiles])
+        values = self._values if weights is None else partial(self._weighted, weights)
+        return torch.cat([values(tile.to(dtype), targets) for tile in tiles])
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """`[B, ...]` to a scalar, which is differentiable if the objective is smooth."""
@@ -79,6 +88,9 @@ class Objective(ABC):
 
     @abstractmethod
     def _values(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
+
+    def _weighted(self, weights: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
+        return (self.terms(outputs, targets).flatten(1) * weights).sum(1) / weights.sum()
 
     def _misfit(self, outputs: Tensor, targets: Tensor, reason: str) -> InputError:
         kind = str(targets.dtype).removeprefix("torch.")
@@ -137,6 +149,10 @@ class NamedLoss(Objective):
         super().__init__(name, maximize, not maximize, task, batched=True)
         self._terms, self._measure, self.scores = terms, measure, LOGITS
 
+    @property
+    def is_mean(self) -> bool:
+        return self._measure is None
+
     def usual(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Stacked outputs and their targets, in the layout that the measures expect."""
         if self.scores.axis == -1:
@@ -152,6 +168,14 @@ class NamedLoss(Objective):
 
     def _mean(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return _mean_of_known(self._terms(outputs, targets), self._counted(outputs, targets))
+
+    def _weighted(self, weights: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
+        usual = self.usual(outputs, targets)
+        terms, counted = self._terms(*usual), self._counted(*usual)
+        weights = weights[:, None].expand(-1, terms.shape[1] // len(weights)).flatten()
+        if counted is not None:
+            terms, weights = terms.where(counted, 0), weights * counted
+        return (terms * weights).sum(1) / weights.sum() + poison(outputs)
 
     def _counted(self, outputs: Tensor, targets: Tensor) -> Tensor | None:
         """Which terms have a label, if they go by labels."""
