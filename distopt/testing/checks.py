@@ -15,6 +15,7 @@ from distopt.engine.job import Job
 from distopt.names import unknown
 from distopt.population.rng import generator
 from distopt.testing.harness import BOWL, Harness, bowl_job, network_job
+from distopt.training.optimizers import NODE_ES
 
 GENERATIONS = 16
 """Of a short run. It crosses a change of block, and a 10-generation rule."""
@@ -107,7 +108,12 @@ def survives_non_finite(algorithm: Algorithm) -> str | None:
 def takes_refined(algorithm: Algorithm) -> str | None:
     if algorithm.refiner and type(algorithm).hand_over is Algorithm.hand_over:
         return None  # its agents train by themselves, and it never asks for a turn
-    refiner = {"optimizer": "adam", "lr": 0.05, "steps": 8, "when": 3}
+    refiner = {
+        "optimizer": NODE_ES if algorithm.refiner == NODE_ES else "adam",
+        "lr": 0.05,
+        "steps": 8,
+        "when": 3,
+    }
     harness = Harness(network_job(algorithm, refiner=refiner, layers="all", generations=200))
     while harness.step() and not harness.reports[-1].handover:
         pass
@@ -136,7 +142,10 @@ def keeps_budget(algorithm: Algorithm) -> str | None:
             return score(rows)
 
         problem.score = counted
-        reported = harness.run().reports[-1].evaluations
+        reports = harness.run().reports
+        steps = sum(it.handover.steps for it in reports if it.handover)
+        scored += steps * (problem.task.nodes.agents if steps and problem.task.nodes else 0)
+        reported = reports[-1].evaluations
         if not scored == reported == 103:
             return f"given 103 evaluations on {where}, it uses {scored} and reports {reported}"
     return None

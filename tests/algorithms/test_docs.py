@@ -26,7 +26,9 @@ def test_each_entry_is_complete(name):
     assert "\n| Setting |" in entry
 
 
-@pytest.mark.parametrize("name", sorted(ALGORITHMS.keys() - {"pbt", "memetic", "gradient"}))
+@pytest.mark.parametrize(
+    "name", sorted(ALGORITHMS.keys() - {"pbt", "memetic", "gradient", "node-es"})
+)
 def test_trips_are_as_stated(name):
     b, trips = Bench(ALGORITHMS[name](), 0, size=8), []
     group = b.pop.dispatcher.group

@@ -144,7 +144,7 @@ def test_a_torchvision_classifier():
         ({"data": (TRAIN[0] * torch.nan, TRAIN[1])}, "NaN"),
         ({"data": (TRAIN[0], torch.arange(240) % 7)}, "out of range"),
         ({"val": (VAL[0][:, :, :4], VAL[1])}, "shape"),
-        ({"loss": lambda outputs, targets: outputs.sum(1)}, "one number"),
+        ({"loss": lambda outputs, targets: outputs.sum(0)}, "one number"),
         ({"loss": "accuracy", "refiner": "adam"}, "refiner.loss"),
         ({"layers": ["conv"]}, "layer 'conv'"),
         ({"algorithm": "ga", "population": 1}, "too small"),

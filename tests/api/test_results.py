@@ -187,7 +187,7 @@ def test_stagnation_hands_over_and_the_agents_follow_the_result():
 @pytest.mark.parametrize(("steps", "turns"), [(None, [5, 10, 20, 30, 30]), (3, [3] * 5)])
 def test_turns_grow_while_the_search_stagnates_unless_their_steps_are_given(steps, turns):
     refiner = distopt.Refiner("gd", steps=steps, patience=3, tolerance=1)
-    result = fit(refiner=refiner, generations=15)
+    result = fit(algorithm=distopt.PSO(stint=3), refiner=refiner, generations=15)
     assert [line["handover"]["steps"] for line in result.history if "handover" in line] == turns
 
 

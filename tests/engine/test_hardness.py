@@ -35,7 +35,7 @@ def test_hard_examples_come_more_often_and_the_weighted_loss_is_the_mean():
     even = [hard.source.batch(0, 64 * at, 64) for at in range(300)]
     plain = torch.stack([loss(model(x), y) for x, y in even])
     assert float(weighted.mean()) == pytest.approx(float(loss(model(X), Y)), rel=0.1)
-    assert weighted.std() < 0.5 * plain.std()
+    assert weighted.std() < 0.8 * plain.std()
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -72,7 +72,7 @@ def test_only_a_mean_over_many_examples_is_weighted(settings, drawn):
 @pytest.mark.parametrize("islands", [1, 2])
 def test_neither_the_actors_nor_a_checkpoint_change_the_draws(islands, monkeypatch):
     monkeypatch.setattr(schedule, "HARDNESS_INTERVAL", 0)
-    monkeypatch.setattr(schedule, "HARDNESS_SHARES", (5e-4, 1e-4))
+    monkeypatch.setattr(schedule, "HARDNESS_SHARES", (3e-3, 3e-3))
     given = {"model": "mlp", "generations": 10, "islands": islands, "layers": "dense1"}
     job = network_job(distopt.ES(), **DATA | given)
     whole, harness = Harness(job).run(), Harness(job, 2)

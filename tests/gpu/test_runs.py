@@ -65,7 +65,8 @@ def test_every_algorithm(name):
 def test_every_refiner(name):
     refiner = distopt.Refiner(name, when=2, steps=3)
     result = fit(normed(), COLOUR[0], val=COLOUR[1], refiner=refiner, generations=4)
-    assert result.gradient_steps == 6 and is_true_and_better(result, normed(), COLOUR[1])
+    assert sum(line["handover"]["steps"] for line in result.history if "handover" in line) == 6
+    assert is_true_and_better(result, normed(), COLOUR[1])
 
 
 @pytest.mark.parametrize("name", CONTRASTIVE)
