@@ -7,7 +7,7 @@ from typing import Any, ClassVar, cast
 
 from torch import Tensor
 
-from distopt.algorithms import Algorithm
+from distopt.algorithms import Algorithm, Gradient
 from distopt.algorithms.base import Turn
 from distopt.blocks.averaging import Averaging
 from distopt.blocks.basis import RANK, SAMPLES
@@ -60,6 +60,8 @@ class NetworkSchedule(Schedule):
         self.gradient_batch, self.averaging = task.gradient_batch, Averaging.of(task)
         self.step_cost, self.step_agents = task.step_cost, task.nodes.agents if task.nodes else 0
         """Of a step of the refiner. Only `node-es` has agents."""
+        if isinstance(algorithm, Gradient):  # which does nothing but take turns
+            self.meter.least_evaluations += self.step_agents
         self.usual_population = task.usual_population(algorithm)
         self.state = SearchState.start(len(self.plans))
         self.island_count = 1

@@ -59,6 +59,8 @@ class Meter:
         # Where `progress` stood when the budget last changed, and what was spent of the new one.
         self._anchor = {"progress": 0.0, "share": 0.0}
         self._origin: float | None = None
+        self.least_evaluations = 1
+        """That a generation has any use for."""
 
     def start(self, again: bool = False) -> None:
         """Let the clock run on from the last report, unless it is running and not `again`."""
@@ -84,7 +86,9 @@ class Meter:
             return "target"
         if budget.patience is not None and best.judged - best.generation >= budget.patience:
             return "patience"
-        return budget.reached(self.last)
+        left = (budget.evaluations or math.inf) - self.last.evaluations
+        spent = self.last.generation and left < self.least_evaluations
+        return budget.reached(self.last) or ("evaluations" if spent else None)
 
     def state(self) -> dict[str, Any]:
         return {

@@ -143,10 +143,10 @@ def keeps_budget(algorithm: Algorithm) -> str | None:
 
         problem.score = counted
         reports = harness.run().reports
-        steps = sum(it.handover.steps for it in reports if it.handover)
-        scored += steps * (problem.task.nodes.agents if steps and problem.task.nodes else 0)
+        agents = getattr(harness.job.schedule, "step_agents", 0)  # node-es takes only whole steps
+        scored += agents * sum(it.handover.steps for it in reports if it.handover)
         reported = reports[-1].evaluations
-        if not scored == reported == 103:
+        if not 103 - agents <= scored == reported <= 103:
             return f"given 103 evaluations on {where}, it uses {scored} and reports {reported}"
     return None
 

@@ -179,7 +179,7 @@ def test_a_model_that_cannot_be_traced_is_searched_in_its_weights_and_says_so(ca
 def test_the_budget_of_evaluations_is_kept(budget, settings):
     refiner = distopt.Refiner("node-es", when="end")
     result = fit(perceptron(), evaluations=budget, refiner=refiner, **settings)
-    assert result.evaluations == budget
+    assert budget - 17 <= result.evaluations <= budget and result.stopped_by == "evaluations"
     assert any("handover" in line for line in result.history) == (budget > 10)
 
 
