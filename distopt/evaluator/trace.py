@@ -148,7 +148,7 @@ class _Recorder(TorchFunctionMode):
 
         ref_args, ref_kwargs = substitute((tuple(args), kwargs), Tensor, refer)
         writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        if reads and writes and type(ref_args[0]) is Tensor:  # one that the pass itself has made
+        if reads and writes and args and type(ref_args[0]) is Tensor:  # the pass itself made it
             if args[0]._is_view():
                 raise Untraceable(f"it writes into a part of a tensor ({name})")
             ref_args = (args[0].clone(), *ref_args[1:])

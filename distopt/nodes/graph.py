@@ -200,10 +200,8 @@ class Graph:
         axis, last = sources[0].calls[0].axis, set(self.after(outputs)).isdisjoint(self.mixing)
         activation, features = ((), ()) if last else self._activation(outputs)
         features = features or outputs
-        entries, grid = (not last and self._dense_after(features, activation, axis)) or (
-            features,
-            None,
-        )
+        dense = None if last else self._dense_after(features, activation, axis)
+        entries, grid = dense or (features, None)
         names = tuple(name for source in sources for name in source.calls[0].names)
         key, stepped = (names, self.ops[outputs[0]].shape[axis]), self._has_steps(activation)
         tail = self.tail(entries, last)
@@ -215,11 +213,10 @@ class Graph:
             reads = self.ops[index].reads
             if index in inner:
                 continue
-            # A sum with what another layer has made of these units belongs to that layer.
-            own = mixed.isdisjoint(reads) or (
-                len(outputs) > 1 and inner.difference(read) & {*reads}
-            )
-            if own and self._is_cellwise(index, inner):
+            # A sum with what another layer has made of these units belongs to that layer,
+            # unless it goes into a neuron's state.
+            into_state = len(outputs) > 1 and not inner.difference(read).isdisjoint(reads)
+            if (mixed.isdisjoint(reads) or into_state) and self._is_cellwise(index, inner):
                 inner.add(index)
             else:
                 mixed.add(index)

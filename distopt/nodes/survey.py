@@ -7,6 +7,7 @@ import torch
 
 from distopt.data import Batch
 from distopt.devices import first_line
+from distopt.errors import InputError
 from distopt.evaluator.fused import Traces
 from distopt.evaluator.trace import Trace, Untraceable, record
 from distopt.nodes.graph import Graph
@@ -55,6 +56,10 @@ def plan_search(
     # A trace of one batch misses the other branches, and what has left torch and come back.
     used = [it for it in sizes if retraced or base.trace.parameters[it] in graph.used]
     left = tuple(it for it in used if not any(it in names for names, _ in sites))
+    if not left and not sites:
+        raise InputError(
+            "The model's outputs depend on none of the weights that are to be searched."
+        )
     if not left:
         return replace(plan, sites=sites)
     share = min(1.0, 2 * sum(sizes[it] for it in left) / sum(sizes.values()))

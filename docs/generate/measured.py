@@ -9,7 +9,8 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from docs.generate.figures import algorithms, clusters, islands, learning, speed
+from docs.generate.figures import algorithms, clusters, islands, learning, node_es, speed
+from docs.generate.markdown import listed
 from docs.generate.records import RESULTS, read_records
 
 _HEADLINE = re.compile(r"(?<=<!-- headline -->\n).*(?=<!-- /headline -->)", re.DOTALL)
@@ -37,5 +38,7 @@ def _render(name: str, results: Path) -> str:
         clusters=clusters,
         islands=islands,
         learning=learning,
+        node_es=node_es,
+        listed=listed,
         speed=speed,
     )
