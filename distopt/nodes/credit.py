@@ -22,7 +22,7 @@ from distopt.objectives import Objective
 NARROW, WIDE = 0.03, 0.3
 """The size of an offset as a share of the values' spread: usually, and where steps follow."""
 VARIETY = 3.0
-"""Under a loss with steps the size varies by this factor, so that examples far from one count."""
+"""Before a step the size varies by this factor, or a neuron far from firing would stay silent."""
 RESPONSE, WIDE_RESPONSE = 0.1, 0.35
 """The same for measuring an activation's response."""
 THRESHOLD = 0.5
@@ -122,7 +122,7 @@ class Credits:
             THRESHOLD if steps else 0.1 if tail.last else 1e-3
         )
         entries, size = dict(zip(tail.entries, values, strict=True)), WIDE if steps else NARROW
-        if not self.objective.smooth:
+        if steps:
             size *= VARIETY ** float(2 * torch.rand(()) - 1)
         return Trial(
             self.base, entries, tail.calls, self.objective, size, least, self.room // widest

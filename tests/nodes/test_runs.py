@@ -55,6 +55,13 @@ def test_a_read_out_teaches_its_layer_what_the_last_one_needs():
     assert taught < 0.7 * fit(model, layers="last").val_loss
 
 
+def test_a_silent_output_neuron_is_woken():
+    model = Net(lambda it, x: 4.0 * (it.body(x) > 0).float(), body=perceptron())
+    model.body[3].weight.data[2], model.body[3].bias.data[2] = 0, -0.35
+    assert not model(VAL[0])[:, 2].any()
+    assert fit(model, generations=6).model(VAL[0])[VAL[1] == 2, 2].mean() > 2
+
+
 class Watch(TorchDispatchMode):
     def __init__(self):
         super().__init__()
