@@ -52,7 +52,7 @@ def test_the_sentences_follow_the_records(records):
     page, headline = performance_page(records.folder), readme(PAGES[0].read_text(), records.folder)
     assert "points behind the best peer" in page and "| not reached |" in page
     assert "3 cores of Abacus, with torch 9.9" in page and "The two machines differ" in page
-    assert "The best peer: EvoTorch GA" in headline and "passes the best peer" not in headline
+    assert "99.9% (EvoTorch GA)" in headline
 
 
 def test_sections_appear_with_their_records(records):

@@ -67,10 +67,11 @@ def test_beside_trainable_floats_only_those_of_named_layers_change():
     assert same_weights(named[1], model[1]) and not torch.equal(named[3].weight, model[3].weight)
 
 
-def test_a_run_on_ray_resumes_and_loads(tmp_path, cluster):
+@pytest.mark.parametrize("actors", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_run_resumes_and_loads(actors, tmp_path):
     model, out, given = network(), tmp_path / "run", {"evaluator": "loop"}
     whole = fit(model, **given)
-    fit(model, **given, generations=5, out=out, actors=2)
+    fit(model, **given, generations=5, out=out, actors=actors)
     resumed = resume(out, model=model, generations=12, actors=0)
     assert trace(resumed) == trace(whole) and same_weights(distopt.load(out, model), whole.model)
 

@@ -92,7 +92,7 @@ class Pair(nn.Module):
 def test_several_inputs_and_lazy_layers(as_dict, capsys):
     inputs = {"picture": TRAIN[0], "word": TRAIN[1] + 1}
     data = (inputs if as_dict else tuple(inputs.values()), TRAIN[1])
-    result = fit(Pair, data, val=None, algorithm=FAST, generations=40)
+    result = fit(Pair, data, val=None, algorithm=FAST, population=32, generations=40)
     assert result.val_accuracy > 0.6 and "plain loop" not in capsys.readouterr().err
 
 

@@ -69,6 +69,15 @@ def test_the_refiner_is_killed_during_its_second_turn(cluster, executors, tmp_pa
     assert_undisturbed(result, **settings)
 
 
+@pytest.mark.slow
+def test_one_of_two_replicas_of_node_es_is_killed(cluster, executors):
+    settings = {"algorithm": "node-es", "actors": 2, "generations": 4, "device": "cpu"}
+    whole = fit(**settings)
+    result = fit(callbacks=at([2], lambda: kill(executors[-1].workers[1].process)), **settings)
+    assert result.recoveries == 1 and result.history[0]["handover"]["steps"] == 100
+    assert same_weights(result.model, whole.model) and trace(result) == trace(whole)
+
+
 def test_the_coordinator_is_killed_and_the_logs_only_go_forward(
     cluster, executors, tmp_path, capfd
 ):

@@ -42,7 +42,7 @@ def speed_ups(record):
 
 
 def headline(record, small_peer):
-    """`small_peer` is the best peer's accuracy on `cnn-small`, which has a record of its own."""
+    """`small_peer` is the best peer's cell for `cnn-small`, which has a record of its own."""
     titles = {
         "cnn-small": "A small CNN",
         "resnet8": "ResNet-8",
@@ -52,13 +52,13 @@ def headline(record, small_peer):
     for model, title in titles.items():
         ours, peer, adam = (_values(record, model, it) for it in ("node-es", "evox", "adam"))
         stand_in = ", straight-through" * (model == "binary-cnn")
-        peer = f"{fmean(peer):.1%}" if peer else small_peer
+        peer = f"{fmean(peer):.1%} (EvoX OpenES, compiled)" if peer else small_peer
         rows.append([title, f"{fmean(ours):.1%}", peer, f"{fmean(adam):.1%}{stand_in}"])
     gaps = [
         100 * (fmean(_values(record, it, "adam")) - fmean(_values(record, it, "node-es")))
         for it in ("mobile", "mixer")
     ]
-    header = ["Network", f"distopt {code('node-es')}", "The best peer: EvoX OpenES", "Tuned Adam"]
+    header = ["Network", f"distopt {code('node-es')}", "The best peer", "Tuned Adam"]
     return {"table": table(header, rows), "gaps": span(gaps, ".0f")}
 
 
