@@ -30,9 +30,9 @@ CHUNK = 128
 """The examples in a pass that collects them."""
 DAMPING = 0.3
 """Added to each direction's variance, as a share of the mean, so that weak ones stay calm."""
-FAVOUR, ERROR_FAVOUR = 0.7, 1.25
-"""The chance that a direction of the inputs, or of the errors, is searched goes as this power of
-its variance."""
+FAVOUR, STRONG_FAVOUR = 0.7, 1.25
+"""A direction's chance of being searched goes as this power of its variance. Weak ones tell classes
+apart, but add little to the many targets of an autoencoder."""
 _KEYS = {"mode": "way", "directions": "basis"}
 """The fields of a `LayerBasis` that have another name in the stored format."""
 
@@ -92,7 +92,7 @@ class LayerBasis:
         if self.odds is None:
             return units, np.arange(1)
         if self.errors is not None:
-            odds = ERROR_FAVOUR * np.log(np.square(self.errors).sum(1) + 1e-30)
+            odds = STRONG_FAVOUR * np.log(np.square(self.errors).sum(1) + 1e-30)
             units = _draw(odds, shape.units, generator(seed, "errors", layer.name, visit))
         rng = generator(seed, "directions", layer.name, visit)
         return units, _draw(self.odds, shape.directions, rng)
@@ -145,7 +145,12 @@ def directions(layer: Layer) -> int:
 
 
 def whiten(
-    layer: Layer, network: nn.Module, batch: Batch, seed: int, chunk: int = CHUNK
+    layer: Layer,
+    network: nn.Module,
+    batch: Batch,
+    seed: int,
+    chunk: int = CHUNK,
+    favour: float = FAVOUR,
 ) -> tuple[dict[str, Any], float]:
     """A basis's arrays from the layer's inputs on `batch`, and the size of its outputs there."""
     rng = generator(seed, "whiten")
@@ -171,7 +176,7 @@ def whiten(
     arrays = {
         "directions": basis,
         "offset": -basis @ mean,
-        "odds": FAVOUR * (variances / typical + 1e-9).log(),
+        "odds": favour * (variances / typical + 1e-9).log(),
     }
     if layer.bias:  # one more direction, which every block has
         for name, value in (("directions", 0.0), ("offset", 1.0), ("odds", 1e9)):

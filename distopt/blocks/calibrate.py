@@ -6,8 +6,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from distopt.blocks.basis import CHUNK, BlockShape, LayerBasis, error_directions, whiten
-from distopt.blocks.plan import LayerPlan, NetworkTask
+from distopt.blocks.basis import (
+    CHUNK,
+    FAVOUR,
+    STRONG_FAVOUR,
+    BlockShape,
+    LayerBasis,
+    error_directions,
+    whiten,
+)
+from distopt.blocks.plan import MANY_TARGETS, LayerPlan, NetworkTask
 from distopt.data import Batch
 from distopt.devices import gpu_arithmetic
 from distopt.evaluator.blocks import Block
@@ -40,7 +48,10 @@ def measure_basis(
     outputs = few.clone().call(traces.module)
     unit = _output_unit(task, outputs, few.targets)
     if layer.weight:
-        arrays, size = whiten(layer, traces.module, batch, task.seed, tiling.examples(CHUNK))
+        favour = STRONG_FAVOUR if task.targets >= MANY_TARGETS else FAVOUR
+        arrays, size = whiten(
+            layer, traces.module, batch, task.seed, tiling.examples(CHUNK), favour
+        )
         largest = REACH * max(size, unit * layer.head) / math.sqrt(plan.shape.directions) or 1.0
         basis = LayerBasis(largest, **arrays)
     else:
