@@ -6,8 +6,8 @@ from pathlib import Path
 
 import record
 import torch
-from networks import NETWORKS
 from speed.harness import merge, table
+from speed.work import MODELS
 from torch import nn
 
 import distopt
@@ -24,7 +24,7 @@ def add_arguments(parser):
         nargs="*",
         default=FIVE,
         help="each is quoted key=value settings, such as 'algorithm=es layers=last'. The models "
-        f"include linear and {', '.join(NETWORKS)}; the data, digits",
+        f"include linear and {', '.join(MODELS)}; the data, digits",
     )
     parser.add_argument(
         "--seconds",
@@ -54,7 +54,7 @@ def main(args):
 
 def train(words, seed, budgets):
     settings = {"model": "cnn-small", "data": "fashion-mnist"} | read_words(words.split())
-    settings["model"] = (NETWORKS | {"linear": linear}).get(settings["model"], settings["model"])
+    settings["model"] = (MODELS | {"linear": linear}).get(settings["model"], settings["model"])
     if settings["data"] == "digits":
         settings["data"], settings["test"] = digits()
     with tempfile.TemporaryDirectory() as out:

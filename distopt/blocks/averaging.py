@@ -14,10 +14,10 @@ from distopt.population.dispatch import Dispatcher, Future
 from distopt.population.workers import RemoteValue
 from distopt.report import Handover
 from distopt.training.refinement import MeanModel
+from distopt.training.trainer import rate_boost
 
 PERIOD = 8
 """The work between two averagings, as a multiple of one."""
-LARGEST_BOOST = 3.0
 MOST_DOUBLINGS = 4
 """Beyond 16 replicas, the mean is hardly less noisy than the steps that it can take allow."""
 
@@ -89,7 +89,7 @@ class Averaging:
         for rank, own in workers.spread(optimizer, ranks[1:]).items():
             workers.ask(rank, _take_optimizer, own.on_worker())
         workers.flush()
-        boost = min(math.sqrt(count), LARGEST_BOOST) if self.boosts and not turn.lr else 1.0
+        boost = rate_boost(count) if self.boosts and not turn.lr else 1.0
         affordable = max(1, math.ceil(min(length.value, examples / count / self.batch_size)))
         train = _train_beside if self.by_actor else _train_alone
         done = total = 0

@@ -218,12 +218,14 @@ class NetworkSchedule(Schedule):
 
     def _measure_hardness(self, pop: Population) -> None:
         """Of the next examples in turn, as many as a share of the work since then pays for."""
+        if not self.draws_hard:
+            return
         state, workers, chunk = self.state, pop.dispatcher, self.profile.chunk
         (then, done), chunks = state.hardness, -(-self.train_size // chunk)
         work = HARDNESS_SHARES[done >= chunks] * (state.total - then)
         count = int(work / (SHARED_PASS * self.forward_cost * chunk))
         least = HARDNESS_INTERVAL * self.island_count * self.profile.generation_cost
-        if not self.draws_hard or not count or work < least:
+        if not count or work < least:
             return
         first = done % chunks
         count, parts = min(count, chunks - first), []

@@ -10,9 +10,7 @@ from distopt.evaluator.fused import Traces
 from distopt.nodes.search import NodeSearch
 from distopt.profiles import Tiling
 from distopt.training.task import Task
-from distopt.training.trainer import Trainer
-
-LARGEST_BOOST = 3.0
+from distopt.training.trainer import Trainer, rate_boost
 
 
 class NodeTrainer(Trainer):
@@ -27,7 +25,7 @@ class NodeTrainer(Trainer):
         super().__init__(task.refiner, [], loss, task.weight_decay, source, task.seed, rank)
         self.batch_size = self.examples = task.gradient_batch
         if self.lr and task.refiner.lr is None and self.recipe.batch_size:
-            self.lr *= min((self.examples / self.recipe.batch_size) ** 0.5, LARGEST_BOOST)
+            self.lr *= rate_boost(self.examples / self.recipe.batch_size)
 
     def forget(self) -> None:
         self.search.forget()

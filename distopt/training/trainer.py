@@ -25,6 +25,12 @@ from distopt.training.settings import Refiner
 _NOTE_EVERY = 10
 _CHUNK = 512  # of a gradient over all the data
 STREAM_EPOCH = 50_000  # examples that count as an epoch of an endless stream
+_LARGEST_BOOST = 3.0
+
+
+def rate_boost(growth: float) -> float:
+    """The factor of a default learning rate, with so many times the usual examples in a step."""
+    return min(math.sqrt(growth), _LARGEST_BOOST)
 
 
 class Trainer:

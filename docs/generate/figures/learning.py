@@ -45,7 +45,6 @@ def without_gradients(ours, peers):
         ),
         "best": code(best),
         "accuracy": f"{_mean(own[best]):.1%}",
-        "time": times[best],
         "seeds": len(own[best]),
         "others": ", ".join(map(code, others)),
         "others_accuracy": span(others.values(), ".1%"),
@@ -74,7 +73,6 @@ def ablations(ours):
             f"{lead(every[at], last[at])} `layers=last` at {_duration(at)}"
             for at in sorted(every.keys() & last.keys())
         ),
-        "longest": f"{every[max(every)]:.1%} in {_duration(max(every))}",
     }
 
 
@@ -100,7 +98,6 @@ def with_gradients(ours, peers):
             ["Method", "Test accuracy", "Seeds"],
             [[title, _accuracy(runs), len(runs)] for title, runs in entries.items() if runs],
         ),
-        "adam": f"{adam:.1%}",
         "adam_lead": lead(adam, search),
         "hybrids": span(map(_mean, hybrids.values()), ".1%"),
         "alone": f"{_mean(alone):.1%}",
